@@ -22,7 +22,7 @@ _NOT_PRINTABLE = re.compile(
     "[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]",
 )
 _NOT_ASCII = re.compile(r"[^\0-\x7f]")
-_BETWEEN_WORDS = re.compile(r"[^\w\x80-\U0010ffff]")
+_ASCII_SEPARATOR = re.compile(r"(?=[\0-\x7f])\W")
 _SIZE = re.compile(r"\s*([0-9]{1,20}(?:\.[0-9]{1,9})?)\s*(?:([kmgt])i?)?b?\s*", re.IGNORECASE)
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 
@@ -135,8 +135,8 @@ def warn_of_default_code_page(source: object, text: str, how_to_choose: str) -> 
 
 
 def _quote_word(text: str, place: int) -> str:
-    before = _BETWEEN_WORDS.split(text[max(place - 20, 0) : place])[-1]
-    after = _BETWEEN_WORDS.split(text[place : place + 20])[0]
+    before = _ASCII_SEPARATOR.split(text[max(place - 20, 0) : place])[-1]
+    after = _ASCII_SEPARATOR.split(text[place : place + 20])[0]
     line = text.count("\n", 0, place) + 1
     return repr(before + after) + (f" in line {line}" if "\n" in text else "")
 
