@@ -35,3 +35,15 @@ DeviceArgument = Annotated[
         envvar="SYNCCTL_DEVICE", help="A path, dev0, 0, id, model, or (part of a) name."
     ),
 ]
+EncodingOption = Annotated[
+    str | None,
+    typer.Option(
+        "--encoding",
+        metavar="NAME",
+        help="The code page of a file that is not Unicode: 1250 Central European, 1251 Cyrillic, "
+        "932 Japanese, 936 Chinese…",
+    ),
+]
+CheckOnlyOption = Annotated[
+    bool, typer.Option("--dry-run", "-n", help="Only check the file; no handheld is needed.")
+]

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from syncd.cli.connecting import open_handheld
-from syncd.cli.options import DeviceOption, JsonOption
+from syncd.cli.options import CheckOnlyOption, DeviceOption, EncodingOption, JsonOption
 from syncd.cli.output import note, print_json, print_line
 from syncd.handheld.provisioning import apply_document
 from syncd.wince.provisioning import read_provisioning_file
@@ -16,13 +16,8 @@ async def provision(
     file: Annotated[
         Path, typer.Argument(metavar="FILE", help="Provisioning XML or a .cpf file; - for stdin.")
     ],
-    encoding: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="The code page of a file that is not Unicode, as 1250."),
-    ] = None,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", "-n", help="Only check the file; no handheld is needed.")
-    ] = False,
+    encoding: EncodingOption = None,
+    dry_run: CheckOnlyOption = False,
     device: DeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:

@@ -10,7 +10,7 @@ import typer
 from syncd.cli.confirming import confirm, is_interactive
 from syncd.cli.connecting import open_handheld
 from syncd.cli.failures import finish
-from syncd.cli.options import DeviceOption, JsonOption
+from syncd.cli.options import CheckOnlyOption, DeviceOption, EncodingOption, JsonOption
 from syncd.cli.output import note, print_json, print_line, print_table
 from syncd.cli.running import runs_async
 from syncd.errors import InvalidInput
@@ -22,7 +22,6 @@ from syncd.wince.reg_writer import format_reg
 from syncd.wince.registry_values import KeyPath, RegistryKey, RegistryValue, Root
 
 _DEFAULT = "@"
-_CODE_PAGES = "1250 Central European, 1251 Cyrillic, 932 Japanese, 936 Chinese"
 _KEY_HELP = "Such as HKLM/Software/App, or 'HKLM\\Software\\App'."
 _NAME_HELP = "The value's name; @ is the key's default value."
 
@@ -195,13 +194,8 @@ async def export(
 @runs_async
 async def import_file(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A .reg file, or - for stdin.")],
-    encoding: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help=f"The code page of an ANSI file: {_CODE_PAGES}…"),
-    ] = None,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", "-n", help="Only check the file; no handheld is needed.")
-    ] = False,
+    encoding: EncodingOption = None,
+    dry_run: CheckOnlyOption = False,
     device: DeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:
