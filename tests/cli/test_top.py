@@ -148,11 +148,14 @@ async def test_list_shows_and_filters_by_type(syncd_demo):
 
 async def test_status_shows_accelerators_only_where_no_handheld_is_expected(start_daemon, bus):
     daemon = await start_daemon(link=False, accelerators=True)
-    assert "MEMORY" in (await syncctl("--bus", bus.address, "status")).out
+    shown = await syncctl("--bus", bus.address, "status", check=False)
+    assert "MEMORY" in shown.out
+    assert shown.code == 4, "`if syncctl status` must not take an accelerator for a handheld"
     assert (await syncctl("--bus", bus.address, "status", "--json", check=False)).code == 4
     await daemon.stop()
     await start_daemon(accelerators=True)
-    assert (await syncctl("--bus", bus.address, "status", check=False)).code == 4
+    expected = await syncctl("--bus", bus.address, "status", check=False)
+    assert (expected.code, expected.out) == (4, "")
 
 
 async def test_json_lines_go_on_after_a_restart(start_daemon, bus, dial):

@@ -103,3 +103,7 @@ async def test_synce_sees_what_we_write_and_we_see_what_it_does(synce, dock, cli
         assert "Maker App" in (await synce("list-programs")).out
         await synce("registry", "-w", "-t", "dword", "HKLM", "Software\\App", "theirs", "42")
         assert (await handheld.registry.get(APP, "theirs")).content == 42
+
+
+async def test_ls_h_by_itself_is_help(syncctl):
+    assert (await syncctl("ls", "-h")).out == (await syncctl("ls", "--help")).out

@@ -29,6 +29,7 @@ Paths = Annotated[
 
 
 async def ls(
+    context: typer.Context,
     paths: Annotated[
         list[str] | None,
         typer.Argument(metavar="PATH", help="Folders, files or wildcards; the root if none."),
@@ -49,6 +50,9 @@ async def ls(
 
     Example: syncctl ls -lh "/My Documents"
     """
+    if human and not (long or paths or recursive or as_json):
+        print(context.get_help())  # By itself, -h asks for help, as in every other command.
+        return
     paths = paths or [names.ROOT]
     failures: list[Failure] = []
     groups: list[Group] = []

@@ -31,8 +31,8 @@ async def status(
 ) -> None:
     """Show a handheld's battery, storage, memory and operating system.
 
-    For an accelerator, or on a machine that has no handheld and no link for one, it shows the
-    load, memory and processes, as `syncctl top --once` does.
+    For an accelerator, it shows the load, memory and processes, as `syncctl top --once` does. On a
+    machine with no link for handhelds it shows every accelerator, and still exits with 4.
 
     Examples:
     syncctl status -d Scanner
@@ -50,7 +50,12 @@ async def status(
             from syncd.cli.devices.top.once import print_once
 
             await print_once(client, accelerators, as_json)
-            return
+            if device:
+                return
+            # An empty cradle has no link either, and scripts test for a handheld by the exit code.
+            raise NoSuchDevice(
+                "no handheld is connected", "For the accelerators alone, use `syncctl top --once`."
+            )
         async with use_handheld(client, device) as handheld:
             info, found = handheld.info, await handheld.status()
     if as_json:
