@@ -64,6 +64,8 @@ class Executor:
                 outcome = {step.key: None} | {step.final_key: record}
         if outcome:
             self._state.update(outcome)
+            if step.source and record:  # An open log may be longer than it was listed.
+                step = step._replace(source=step.source._replace(size=record.size))
             self._tally.report.changes.append(step.change)
         else:
             self._note_failure(step)

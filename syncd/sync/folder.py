@@ -102,7 +102,13 @@ class _Run:
         self._report = tally.report
         self._local = LocalFolder(local, trash)
         self._remote = RemoteFolder(
-            handheld.files, remote, trash, MtimeClock(), tally.report.notes, not options.checksum
+            handheld.files,
+            remote,
+            trash,
+            MtimeClock(),
+            tally.report.notes,
+            trusts_mtimes=not options.checksum,
+            shared=options.mode is SyncMode.PULL,
         )
         self._remote_exists = False
 
@@ -210,7 +216,7 @@ class _Run:
         return scan
 
     def _displaced(self, scan: RemoteScan, here: Tree) -> list[tuple[str, Entry]]:
-        known = (entry.path for entry in here.entries.values())
+        known = (entry.path for tree in (here, scan.tree) for entry in tree.entries.values())
         displaced = recovery.being_replaced(scan, self._remote, known)
         if self._options.mode is not SyncMode.COLLECT:
             displaced += recovery.being_collected(scan)

@@ -37,9 +37,8 @@ def being_replaced(
         elif leftovers.is_unnamed_old_version(name):
             unnamed[name] = entry
     for path in known if unnamed else ():
-        if old_version := unnamed.get(
-            names.base_name(leftovers.old_version_path(remote.locate(path)))
-        ):
+        name = names.base_name(leftovers.old_version_path(remote.locate(path)))
+        if old_version := unnamed.pop(name, None):
             found.append((path, old_version))
     return found
 
@@ -95,3 +94,9 @@ async def put_back(
                 await files.remove_file(source)
             else:
                 await files.rename(source, target)
+                if leftovers.is_unnamed_old_version(listed.name):
+                    # Its name does not tell whether the new version arrived and was deleted.
+                    tally.report.notes.append(
+                        f"put back {path} as it was before an interrupted run; "
+                        "if you have deleted it since, delete it again"
+                    )

@@ -8,13 +8,14 @@ import asyncio
 import hashlib
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from syncd.errors import SyncdError
 from syncd.handheld import leftovers, listing, names
 from syncd.handheld.claims import claim
 from syncd.handheld.files import Files, OnData
+from syncd.handheld.reading import torn_note
 from syncd.sync import disk
 from syncd.sync.entries import Entry
 from syncd.sync.errors import ChangedMeanwhile, FileSkipped
@@ -60,6 +61,8 @@ class RemoteFolder:
     notes: list[str]
     # False with --checksum, since continuing a download relies on the file's mtime.
     trusts_mtimes: bool
+    # Whether to read files that programs are writing. Only a run that changes none of them may.
+    shared: bool
 
     def locate(self, path: str) -> str:
         return remote_path(self.root, path)
@@ -75,20 +78,28 @@ class RemoteFolder:
 
     async def read(self, entry: Entry, on_data: OnData | None, at: str | None = None) -> Entry:
         settled, hasher = self.clock.is_settled(entry.modified), Hasher(on_data)
-        await self.files.read(at or self.locate(entry.path), hasher, size=entry.size)
+        path = at or self.locate(entry.path)
+        result = await self.files.read(path, hasher, size=entry.size, shared=self.shared)
+        if result.may_be_torn:
+            return entry._replace(size=result.size, digest=hasher.digest(), settled=False)
         await self.require_same(entry, at)
         return entry._replace(digest=hasher.digest(), settled=settled)
 
     @asynccontextmanager
     async def fetching(
-        self, entry: Entry, target: Path, on_data: OnData | None, *, resume: bool = True
+        self, entry: Entry, target: Path, on_data: OnData | None
     ) -> AsyncIterator[tuple[Path, Entry]]:
         """Download to a temporary file beside `target`, which is dropped unless it is moved."""
         settled, hasher = self.clock.is_settled(entry.modified), Hasher(on_data)
         listed = listing.Entry(self.locate(entry.path), "", entry.size, entry.modified, 0)
-        resume = resume and self.trusts_mtimes
-        async with self.files.downloading(listed, target, hasher, resume=resume) as part:
-            await self.require_same(entry)
+        async with self.files.downloading(
+            listed, target, hasher, shared=self.shared, resume=self.trusts_mtimes
+        ) as part:
+            if part.may_be_torn:
+                self.notes.append(torn_note(entry.path))
+                entry, settled = entry._replace(size=part.size), False
+            else:
+                await self.require_same(entry)
             if part.resumed:
                 self.notes.append(part.resumed.note(entry.path))
                 settled = self.clock.is_settled(entry.modified, since=part.resumed.started)
@@ -126,7 +137,8 @@ class RemoteFolder:
         """Put a copy in the trash under `path`. If the entry has a digest, the copy must match."""
         trashed = self.trash.place_for(Side.HANDHELD, path)
         # Reading all of it now is what finds an edit that kept the size and the mtime.
-        async with self.fetching(entry, trashed, on_data, resume=False) as (part, fetched):
+        strict = replace(self, trusts_mtimes=False, shared=False)
+        async with strict.fetching(entry, trashed, on_data) as (part, fetched):
             if entry.digest not in (None, fetched.digest):
                 raise ChangedMeanwhile
             await asyncio.to_thread(disk.settle_as, part, trashed, entry.modified)

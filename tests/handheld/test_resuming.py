@@ -332,6 +332,35 @@ async def test_sync_checks_a_file_whose_mtime_was_too_recent_to_show_an_edit(cop
     copy.require_finished(copy.source.read_bytes())
 
 
+async def test_collect_removes_nothing_on_the_strength_of_a_mixed_copy(copy_by):
+    copy = await copy_by("collect")
+    await copy.drop()
+    patch(copy.source, 5000)
+    expected = copy.source.read_bytes()
+    with pytest.raises(AssertionError, match="two readings of it differ"):
+        await copy.run()
+    assert (copy.source.read_bytes(), read_tree(copy.here)) == (expected, {})
+    await copy.run()
+    copy.require_finished(expected)
+
+
+@pytest.mark.parametrize("then", ["deleted", "edited", "checksum"])
+async def test_sync_loses_nothing_on_the_strength_of_a_mixed_copy(copy_by, then):
+    copy = await copy_by("sync down")
+    await copy.drop()
+    patch(copy.source, 5000)
+    patch(copy.source, SIZE - 10)
+    expected, local = copy.source.read_bytes(), copy.here / "big"
+    await copy.run()
+    assert local.read_bytes() not in (DATA, expected)
+    if then != "checksum":
+        local.unlink() if then == "deleted" else local.write_bytes(OTHER)
+        with pytest.raises(AssertionError, match="changed during the run"):
+            await copy.run()
+    await copy.run(checksum=then == "checksum")
+    assert local.read_bytes() == copy.source.read_bytes() == expected
+
+
 async def test_a_kept_part_is_nobodys_file(copy_by, tmp_path):
     copy = await copy_by("push")
     await copy.drop()

@@ -72,6 +72,25 @@ async def test_files_held_open_on_the_handheld_wait_for_the_next_run(pair):
     assert pair.both() == {"replace": "11", "ok": "3", "pull": "4"}
 
 
+async def test_only_a_pull_reads_a_log_that_a_program_keeps_open(pair):
+    write(pair.there, {"log": "1"})
+    pair.unit.options.open_logs = (f"{pair.remote}/log",)
+    assert "in use" in reasons(await pair.sync())["log"]
+
+    pair.unit.faults.run(partial(write, pair.there, {"log": "12"}), call="CreateFile", path="log")
+    report = await pair.sync(mode="pull")
+    assert report.ok and "may be torn" in report.notes[-1]
+    assert (pair.both(), report.changes[0].size) == ({"log": "12"}, 2)
+    report = await pair.sync(mode="pull")
+    assert report.ok and report.changes == []
+
+    # The mtime of an open file proves nothing.
+    write(pair.there, {"log": "13"}, mtime=(pair.there / "log").stat().st_mtime)
+    pair.unit.options.open_logs = ()
+    assert (await pair.sync()).ok
+    assert pair.both() == {"log": "13"}
+
+
 async def test_a_local_file_that_is_being_written_is_not_replaced(pair):
     await pair.start_with({"log": "1"})
     write(pair.there, {"log": "22"})

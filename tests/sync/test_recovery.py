@@ -42,6 +42,34 @@ async def test_a_read_does_not_bring_back_what_an_interrupted_sync_replaced(pair
     assert (tree(pair.there), pair.leftovers()) == ({}, [])
 
 
+async def replace_until_the_last_call(pair, name):
+    pair.unit.faults.drop(call="DeleteFile", path=".kept")
+    with pytest.raises(DeviceLost):
+        async with pair.unit.open() as handheld:
+            await handheld.files.write_bytes(f"{pair.remote}/{name}", b"newer")
+    assert tree(pair.there) == {name: "newer"}
+
+
+async def test_the_first_sync_of_a_very_long_path_clears_its_old_version(pair):
+    write(pair.there, {(name := "x" * 235): "old"})
+    await replace_until_the_last_call(pair, name)
+    assert (await pair.sync()).ok
+    (pair.there / name).unlink()
+    assert (await pair.sync()).ok
+    assert (pair.both(), pair.leftovers()) == ({}, [])
+
+
+async def test_an_old_version_of_a_very_long_path_comes_back_with_a_note(pair):
+    await pair.start_with({(name := "x" * 235): "old"})
+    await replace_until_the_last_call(pair, name)
+    (pair.there / name).unlink()
+    (note,) = (await pair.sync()).notes
+    assert "delete it again" in note and pair.both() == {name: "old"}
+    (pair.there / name).unlink()
+    assert (await pair.sync()).ok
+    assert (pair.both(), pair.leftovers()) == ({}, [])
+
+
 async def test_a_file_that_hides_one_in_rom_is_replaced(pair):
     async with pair.unit.open() as handheld:
         await handheld.files.write_bytes("/Windows/copyrts.txt", b"first")
