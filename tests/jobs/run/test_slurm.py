@@ -108,9 +108,26 @@ async def test_lines_run_on_both_nodes_and_a_second_run_retries_what_failed(swee
     assert "6 of 6 commands complete, 5 in an earlier run" in again.out
     assert (sweep.ran(), logs[5].read_text()) == (["0", "1", "2", "3"], "oops\n")
 
-    refused = await sweep.run("--slurm", "--rerun", "--", "-pnone", code=1)
-    assert "invalid partition" in refused.err.lower()
+    # Slurm lists the second of these as a failed job, although sbatch refuses both.
+    for option, reason in (("-pnone", "invalid partition"), ("--gpus=9", "node configuration")):
+        refused = await sweep.run("--slurm", "--rerun", "--", option, code=1)
+        assert reason in refused.err.lower()
     assert array_sizes(await sweep.run("--slurm")) == []
+
+
+async def test_a_line_gets_the_users_variables_and_never_runs_in_another_folder(sweep):
+    sweep.write('echo "$task $log $line $start" >>ran')
+    sweep.env |= {"task": "a", "log": "b", "line": "c", "start": "d"}
+    await sweep.run("--slurm")
+    assert sweep.ran() == ["a", "b", "c", "d"]
+
+    sweep.write("pwd")
+    sweep.wrap("sbatch", 'mkdir x; cd x; real --hold "$@"; rmdir ../x')
+    async with sweep.started("--slurm", "--json") as process:
+        sweep.cluster.call("scontrol", "release", (await said(process, r"Slurm job (\d+)"))[1])
+        (result,) = json.loads(await process.stdout.read())
+    assert result["status"] == "failed"
+    assert "/tmp" not in Path(result["log"]).read_text().split("\n")
 
 
 async def test_a_cancelled_task_fails_and_a_requeued_one_is_followed(sweep, cluster):
@@ -173,6 +190,24 @@ async def test_tasks_that_slurm_has_forgotten_are_judged_by_their_files(sweep):
     assert sweep.ran() == ["bad", "bad", "good"]
 
 
+async def test_a_cancelled_line_that_slurm_has_forgotten_is_not_complete(sweep, cluster):
+    # Slurm signals a task's processes one by one, so a line can end with 0 before the task's shell
+    # gets its SIGTERM. The test writes the result that the shell then would.
+    sweep.write(f"echo x >>ran; {GATED}")
+    async with sweep.started("--slurm") as process:
+        await sweep.until_ran("x")
+        process.send_signal(signal.SIGINT)
+        job = (await said(process, r"scancel (\d+)"))[1]
+    cluster.call("scancel", job)
+    await sweep.until_queue_is_empty()
+    (tasks,) = sweep.folder.glob("sweep.txt.logs/.*")
+    (tasks / "0.result").write_text("0 1 n1\n")
+    sweep.wrap("squeue", 'real "$@" | grep -v CANCELLED; true')
+    sweep.open_gate()
+    await sweep.run("--slurm")
+    assert sweep.ran() == ["x", "x"]
+
+
 async def test_a_submission_that_arrives_after_it_was_given_up_runs_nothing(sweep):
     sweep.write("echo once >>ran")
     sweep.wrap("sbatch", r"""printf '%s\0' "$@" >arguments; kill -KILL $PPID""")
@@ -232,6 +267,9 @@ async def test_run_inside_a_job_stays_within_its_gpus(sweep, drivers, start_daem
     ("options", "code", "message"),
     [
         (["--", "--array=0-9"], 2, "--count"),
+        (["--", "--cluster=other"], 2, "SLURM_CLUSTERS"),
+        (["--", "-D", "/"], 2, "current folder"),
+        (["--output", "a\\b"], 2, "backslash"),
         (["--type", "gpu"], 2, "Slurm chooses"),
         (["--", "sweep.txt"], 1, "not permitted with --wrap"),
         (["--", "--test-only"], 1, "no job id"),

@@ -24,29 +24,43 @@ from typing import Annotated
 from pydantic import BaseModel, Field, ValidationError
 
 from syncd.durable import write_atomically
-from syncd.errors import SyncdError
+from syncd.errors import InvalidInput, SyncdError
 from syncd.formats import check_version
 from syncd.jobs.run.command_file import Command
 from syncd.text import well_formed
 
 FORMAT_VERSION = 1
 
-# The nodes need only a shell. Slurm sends SIGTERM when it cancels or requeues a task, or at its
-# time limit. The trap lets the line finish cleaning up, and keeps that from counting as success.
+# The nodes need only a shell. The variables have a prefix, since the line inherits any that the
+# user had exported. Slurm's messages from before a requeue go to the log, so that they do not count
+# against this attempt. The trap lets the line clean up after SIGTERM. The cd is there because Slurm
+# starts a task in /tmp on a node that lacks the folder.
 _SCRIPT = """\
-logs={logs}
-task=$logs/.{name}/$SLURM_ARRAY_TASK_ID
-mv "$task.waiting" "$task.started" 2>/dev/null && first=yes || first=
-{{ read -r log && IFS= read -r line; }} <"$task.started" || exit 1
-[ -z "$first" ] || : >"$logs/$log"
-rm -f "$task.result"
+syncd_logs={logs}
+syncd_task=$syncd_logs/.{name}/$SLURM_ARRAY_TASK_ID
+mv "$syncd_task.waiting" "$syncd_task.started" 2>/dev/null && syncd_first=yes || syncd_first=
+{{ read -r syncd_log && IFS= read -r syncd_line; }} <"$syncd_task.started" || exit 1
+syncd_log=$syncd_logs/$syncd_log
+[ -z "$syncd_first" ] || : >"$syncd_log"
+rm -f "$syncd_task.result"
+cat "$syncd_task.slurm" >>"$syncd_log"
+true >"$syncd_task.slurm"
 trap 'exit 143' TERM
-start=$(date +%s)
-/bin/sh -c -- "$line" >>"$logs/$log" 2>&1
-code=$?
-echo "$code $(($(date +%s) - start)) $SLURMD_NODENAME" >"$task.result"
-exit "$code"
+syncd_start=$(date +%s)
+(cd "$SLURM_SUBMIT_DIR" && exec /bin/sh -c -- "$syncd_line") >>"$syncd_log" 2>&1
+syncd_code=$?
+echo "$syncd_code $(($(date +%s) - syncd_start)) $SLURMD_NODENAME" >"$syncd_task.result"
+exit "$syncd_code"
 """
+
+# What slurmstepd writes when it stops a task. The first that matches counts.
+_STOP_MESSAGES = {
+    rb"Detected \d+ oom.kill event": "OUT_OF_MEMORY",
+    rb"CANCELLED AT .* DUE TO TIME LIMIT": "TIMEOUT",
+    rb"CANCELLED AT .* DUE TO PREEMPTION": "PREEMPTED",
+    rb"CANCELLED AT .* DUE TO NODE FAILURE": "NODE_FAIL",
+    rb"CANCELLED AT": "CANCELLED",
+}
 
 
 @dataclass(frozen=True)
@@ -72,7 +86,10 @@ class JobArray(BaseModel):
     @classmethod
     def plan(cls, title: str, cluster: str, logs: Path, lines: Sequence[Command]) -> "JobArray":
         if well_formed(str(logs)) != str(logs):
-            raise SyncdError(f"the path {logs} is not UTF-8", "Name another with --output.")
+            raise InvalidInput(f"the path {logs} is not UTF-8", "Name another with --output.")
+        if "\\" in str(logs):
+            # Slurm drops it, and then expands no pattern in the path.
+            raise InvalidInput(f"the path {logs} has a backslash", "Name another with --output.")
         name = re.sub(r"[^A-Za-z0-9.-]", "_", title)[:40] + "-" + os.urandom(6).hex()
         tasks = {n: Task(key=line.key, log=line.log_name) for n, line in enumerate(lines)}
         return cls(name=name, cluster=cluster, logs=str(logs), tasks=tasks)
@@ -93,9 +110,7 @@ class JobArray(BaseModel):
 
     def sbatch_options(self, at_once: int | None) -> list[str]:
         indexes = f"0-{len(self.tasks) - 1}" + (f"%{at_once}" if at_once else "")
-        # Slurm expands no pattern in a path that has a backslash.
-        pattern = str(self.folder).replace("%", "%%") + "/%a.slurm"
-        messages = os.devnull if "\\" in pattern else pattern
+        messages = str(self.folder).replace("%", "%%") + "/%a.slurm"
         return [
             f"--array={indexes}",
             f"--job-name={self.name}",
@@ -126,14 +141,23 @@ class JobArray(BaseModel):
             return Outcome(int(code), int(seconds), node)
         return None
 
+    def stopped_state(self, index: int) -> str | None:
+        """A stopped line may still exit with 0, and the controller soon forgets that it was."""
+        messages = self._messages(index)
+        found = (state for text, state in _STOP_MESSAGES.items() if re.search(text, messages))
+        return next(found, None)
+
     def close(self, index: int) -> None:
-        """Keep the task from running again, and move Slurm's messages to the line's log."""
+        """Keep the task from running again, and add Slurm's messages to the line's log."""
         self._file(index, "started").unlink(missing_ok=True)
+        if messages := self._messages(index):
+            with self.log(index).open("ab") as log:
+                log.write(messages)
+
+    def _messages(self, index: int) -> bytes:
         with suppress(FileNotFoundError):
-            if messages := self._file(index, "slurm").read_bytes():
-                with self.log(index).open("ab") as log:
-                    log.write(messages)
-            self._file(index, "slurm").unlink()
+            return self._file(index, "slurm").read_bytes()
+        return b""
 
     def _file(self, index: int, kind: str) -> Path:
         return self.folder / f"{index}.{kind}"

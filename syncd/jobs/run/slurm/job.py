@@ -52,19 +52,17 @@ class SlurmJob:
             await self._tracker.update()
         if self.submitted:
             notify(f"Slurm still has {count_of(len(self.submitted), 'line')} from an earlier run")
-        if gone := [
-            id for key, id in self._tracker.task_ids().items() if key not in self._commands
-        ]:
+        if gone := self._tracker.keys - self._commands.keys():
             notify(
                 f"Slurm still has {count_of(len(gone), 'line')} that the file no longer has; "
-                f"to cancel: scancel {' '.join(gone)}"
+                f"to cancel: scancel {' '.join(self._tracker.ids_of(gone))}"
             )
         return self
 
     @property
     def submitted(self) -> set[str]:
         """The keys of the file's lines that Slurm has."""
-        return self._tracker.task_ids().keys() & self._commands.keys()
+        return self._tracker.keys & self._commands.keys()
 
     async def run(self, options: SlurmOptions, *, rerun: bool) -> None:
         self._unsubmitted = self._job.start(rerun=rerun, skip=self.submitted)
@@ -85,7 +83,8 @@ class SlurmJob:
         except BaseException:
             if jobs := [array.job for array in self._tracker.arrays if array.job]:
                 self._notify(
-                    "what was submitted stays with Slurm; run this again to follow it, "
+                    "what was submitted stays with Slurm; "
+                    "run this again, without --rerun, to follow it, "
                     f"or cancel it with: scancel {' '.join(jobs)}"
                 )
             raise

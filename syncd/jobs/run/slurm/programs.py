@@ -25,6 +25,7 @@ _OWN_OPTIONS = {
     ("-e", "--error"): "Each line's stdout and stderr go to its log.",
     ("-J", "--job-name"): "The name starts with the file's name, and identifies the array.",
     ("-M", "--clusters"): "Set SLURM_CLUSTERS to one cluster, so that squeue asks it too.",
+    ("-D", "--chdir"): "Lines run in the current folder, so cd there first.",
     ("-W", "--wait"): "syncctl already waits.",
     ("-Q", "--quiet"): "It would hide the job's id.",
     ("--wrap",): "Put the command in the file.",
@@ -69,7 +70,8 @@ def check_sbatch_options(options: Sequence[str]) -> None:
     for option in options:
         given = option.partition("=")[0] if option.startswith("--") else option[:2]
         for names, advice in _OWN_OPTIONS.items():
-            if given in names:
+            # sbatch takes the start of a long option for the option.
+            if given in names or (len(given) > len("--") and names[-1].startswith(given)):
                 raise InvalidInput(f"sbatch's {given} cannot be used with --slurm", advice)
     if os.environ.get("SBATCH_CLUSTERS"):
         advice = _OWN_OPTIONS["-M", "--clusters"]

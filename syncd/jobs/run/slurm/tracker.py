@@ -1,6 +1,6 @@
 """Which lines Slurm has, and moving each one's outcome into the record when its task ends."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,7 +18,7 @@ class EndedTask:
     log: Path
     status: StepStatus
     state: str | None
-    """Slurm's word for how it ended, if Slurm still knows."""
+    """Slurm's word for how it ended, if that is still known."""
     started: bool
     outcome: Outcome | None
 
@@ -37,13 +37,19 @@ class Tracker:
                     f"Run it there. If that cluster is gone, remove {record.slurm_path}.",
                 )
 
-    def task_ids(self) -> dict[str, str]:
-        """By key, the lines that Slurm has."""
-        return {
-            task.key: array.task_id(index)
-            for array in self.arrays
-            for index, task in array.tasks.items()
-        }
+    @property
+    def keys(self) -> set[str]:
+        """The lines that Slurm has."""
+        return {task.key for array in self.arrays for task in array.tasks.values()}
+
+    def ids_of(self, keys: Container[str]) -> Iterator[str]:
+        """What scancel needs for these lines: the job's id, where that means no other line."""
+        for array in self.arrays:
+            indexes = [index for index, task in array.tasks.items() if task.key in keys]
+            if array.job and len(indexes) == len(array.tasks):
+                yield array.job
+            else:
+                yield from map(array.task_id, indexes)
 
     async def submit(
         self,
@@ -80,20 +86,18 @@ class Tracker:
         return ended
 
     async def _look_for(self, array: JobArray) -> None:
-        if self._job_named(array) is None:
+        # Slurm also lists an array that it refused for asking too much of a node, as FAILED.
+        if all(task.ended for task in self.queue if task.name == array.name):
             for index in list(array.tasks):
                 if array.withdraw(index) or not array.has_started(index):
                     del array.tasks[index]
             if array.tasks:
                 # Either these ended long ago, or they have started since the queue was read.
                 self.queue = await programs.read_queue()
-        if job := self._job_named(array):
+        if job := next((task.job for task in self.queue if task.name == array.name), None):
             self._confirm(array, job)
         else:
             self._save()
-
-    def _job_named(self, array: JobArray) -> str | None:
-        return next((task.job for task in self.queue if task.name == array.name), None)
 
     def _confirm(self, array: JobArray, job: str) -> None:
         for index, task in array.tasks.items():
@@ -102,9 +106,11 @@ class Tracker:
         self._save()
 
     def _collect(self, array: JobArray, index: int, state: str | None) -> EndedTask:
-        started, outcome = not array.withdraw(index), array.outcome(index)
-        succeeded = outcome and outcome.exit_code == 0 and state not in STOPPED_STATES
-        status = StepStatus.COMPLETE if succeeded else StepStatus.FAILED
+        started = not array.withdraw(index)
+        if state not in STOPPED_STATES:
+            state = array.stopped_state(index) or state
+        outcome = None if state in STOPPED_STATES else array.outcome(index)
+        status = StepStatus.COMPLETE if outcome and outcome.exit_code == 0 else StepStatus.FAILED
         key, log = array.tasks[index].key, array.log(index)
         self._record.mark(key, RUN_STEP, status, str(log))
         array.close(index)
