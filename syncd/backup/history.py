@@ -6,7 +6,7 @@ random id in its name. The others name the ids whose snapshots have been restore
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,7 +35,7 @@ _MARKER = re.compile(re.escape(_MARKER_PREFIX) + "([0-9a-f]{32})")
 class WhichSnapshot(InvalidInput):
     """The newest snapshot may not be the one that is wanted."""
 
-    default_advice = "Nothing was changed. Name the one to restore, in place of their folder."
+    default_advice = "Nothing was changed. Name the one that you want, in place of their folder."
 
 
 @dataclass(frozen=True)
@@ -76,6 +76,15 @@ def readable_snapshots(folder: Path, notes: list[str]) -> Iterator[Snapshot]:
             yield Snapshot.load(path)
         except DamagedSnapshot as damage:
             notes.append(damage.message)
+
+
+def where_else(snapshot: Snapshot, has_it: Callable[[Snapshot], object]) -> str:
+    """Advise an older snapshot, since a deletion is often noticed only after the next backup."""
+    others = (
+        readable_snapshots(snapshot.folder.parent, []) if has_snapshot_name(snapshot.folder) else ()
+    )
+    holder = next(filter(has_it, others), None)
+    return f"The newest that has it is {holder.folder}; name that one." if holder else ""
 
 
 def last_snapshot(folder: Path, marker: str | None, notes: list[str]) -> Snapshot | None:

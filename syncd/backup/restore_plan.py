@@ -1,6 +1,7 @@
 """What a restore has to write: whatever differs on the handheld, if there is room for it."""
 
 import heapq
+import posixpath
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -37,6 +38,8 @@ class Write(NamedTuple):
     file: SavedFile
     existing: Entry | None
     in_rom: Entry | None = None
+    source: str | None = None
+    """Its path in the snapshot, if it is written under another."""
 
     @property
     def replaces_newer(self) -> bool:
@@ -54,8 +57,8 @@ class Plan:
     """The values that `sections` overwrite."""
     databases: list[DatabaseWrite] = field(default_factory=list)
     unchanged_files: int = 0
-    held_by_windows: list[str] = field(default_factory=list)
-    """Saved files that differ on the handheld, where Windows never lets go of them."""
+    held_by_windows: dict[str, str] = field(default_factory=dict)
+    """Files that differ but that Windows never lets go of, and where each one's copy goes."""
 
 
 async def make_plan(
@@ -103,21 +106,21 @@ class _Planner:
         else:
             raise SyncdError(f"{what}: a file is in the way")
 
-    async def add_file(self, files: Files, file: SavedFile) -> None:
+    async def add_file(self, files: Files, file: SavedFile, source: str | None = None) -> None:
         if parent_of(file.path) not in self._listings:
             return
         existing, path = self._look_up(file.path), on_handheld(file.path)
         if existing is None:
-            self.plan.writes.append(Write(file, None))
+            self.plan.writes.append(Write(file, None, source=source))
         elif existing.in_rom and not existing.is_folder:
             self.plan.writes.append(Write(file, None, in_rom=existing))
         elif await _has_contents(files, existing, file):
             self.plan.unchanged_files += 1
         elif is_system_file(file.path) and await _is_in_use(files, existing):
-            self.plan.held_by_windows.append(file.path)
+            await self._add_beside(files, file)
         else:
             replacing.refuse_to_replace(existing.attributes, f"cannot restore {path}")
-            self.plan.writes.append(Write(file, existing))
+            self.plan.writes.append(Write(file, existing, source=source))
 
     async def add_section(self, section: Section) -> None:
         try:
@@ -135,6 +138,12 @@ class _Planner:
             self.plan.sections.append(Section(section.key, changes))
         if old := {one.name: was for one in changes if (was := values.get(names.fold(one.name)))}:
             self.plan.old_keys.append(RegistryKey(section.key, old))
+
+    async def _add_beside(self, files: Files, file: SavedFile) -> None:
+        """A copy on the handheld gets into later snapshots, so this one is safe to remove."""
+        stem, extension = posixpath.splitext(file.path)
+        path = self.plan.held_by_windows[file.path] = f"{stem}.saved-{file.sha256[:8]}{extension}"
+        await self.add_file(files, file.model_copy(update={"path": path}), file.path)
 
     async def _list(self, folder: str) -> None:
         entries = await self._handheld.files.listdir(on_handheld(folder), recover=self._recover)

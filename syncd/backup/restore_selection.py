@@ -4,16 +4,17 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from syncd.backup.databases import PREFIX, find_database, is_live_state, load_database
-from syncd.backup.history import readable_snapshots
+from syncd.backup.history import where_else
 from syncd.backup.snapshot import (
     REGISTRY,
     DamagedSnapshot,
     SavedFile,
     SavedFolder,
     Snapshot,
-    has_snapshot_name,
+    is_database_volume,
     member_of,
     saved_path,
 )
@@ -46,8 +47,8 @@ class Selection:
     files: list[SavedFile]
     sections: list[Section]
     databases: list[Database]
-    named: frozenset[str]
-    """The paths that the user gave, folded."""
+    leaves_databases: bool
+    """The snapshot has databases or database volumes that are to be left alone."""
     notes: list[str]
 
 
@@ -62,8 +63,8 @@ def select(
     others = [text for text in chosen if not text.startswith(PREFIX)]
     keys = [key for text in others if (key := _as_key(text))]
     paths = [saved_path(names.remote_path(text)) for text in others if not _as_key(text)]
-    if named_databases and not databases:
-        raise InvalidInput(f"{named_databases[0]} is a database, and those are to be left alone")
+    if not databases and (found := [*named_databases, *filter(is_database_volume, paths)]):
+        raise InvalidInput(f"{found[0]} is a database, and those are to be left alone")
     if keys and not registry:
         raise InvalidInput(f"{keys[0]} is a registry key, and the registry is to be left alone")
     folders, files = _select_paths(snapshot, paths if chosen else [""])
@@ -79,7 +80,10 @@ def select(
     sections = _select_keys(snapshot, keys) if keys or (registry and not chosen) else []
     wanted = named_databases or (databases and not chosen)
     loaded = _select_databases(snapshot, named_databases, notes) if wanted else []
-    return Selection(folders, files, sections, loaded, frozenset(map(names.fold, paths)), notes)
+    volumes = [] if databases else [one for one in files if is_database_volume(one.path)]
+    files = [one for one in files if one not in volumes]
+    leaves_databases = not databases and bool(volumes or snapshot.manifest.databases)
+    return Selection(folders, files, sections, loaded, leaves_databases, notes)
 
 
 def is_on_network(path: str) -> bool:
@@ -112,9 +116,8 @@ def _select_paths(
     held = _held_by(snapshot)
     for path in paths:
         if names.fold(path) not in held:
-            raise InvalidInput(
-                f"/{path} is not in the snapshot {snapshot.folder}", _where_else(snapshot, path)
-            )
+            advice = where_else(snapshot, partial(_holds_path, path))
+            raise InvalidInput(f"/{path} is not in the snapshot {snapshot.folder}", advice)
     tops = set(map(names.fold, paths))
     above = {folder for top in tops for folder in lineage(top)}
 
@@ -126,18 +129,13 @@ def _select_paths(
     return needed, [file for file in files if is_chosen(file.path)]
 
 
+def _holds_path(path: str, snapshot: Snapshot) -> bool:
+    return names.fold(path) in _held_by(snapshot)
+
+
 def _held_by(snapshot: Snapshot) -> set[str]:
     folders, files = snapshot.manifest.folders, snapshot.manifest.files
     return {"", *(names.fold(one.path) for one in folders), *(names.fold(f.path) for f in files)}
-
-
-def _where_else(snapshot: Snapshot, path: str) -> str:
-    """Advise an older snapshot, since a deletion is often noticed only after the next backup."""
-    others = (
-        readable_snapshots(snapshot.folder.parent, []) if has_snapshot_name(snapshot.folder) else ()
-    )
-    holder = next((other for other in others if names.fold(path) in _held_by(other)), None)
-    return f"The newest that has it is {holder.folder}; name that one." if holder else ""
 
 
 def _select_databases(snapshot: Snapshot, named: list[str], notes: list[str]) -> list[Database]:
@@ -146,7 +144,8 @@ def _select_databases(snapshot: Snapshot, named: list[str], notes: list[str]) ->
         if not find_database(snapshot, name):
             held = ", ".join(one.name for one in saved) or "none"
             raise InvalidInput(
-                f"the database {name} is not in the snapshot {snapshot.folder}", f"It has {held}."
+                f"the database {name} is not in the snapshot {snapshot.folder}",
+                where_else(snapshot, partial(find_database, name=name)) or f"It has {held}.",
             )
     if named:
         saved = [one for one in saved if names.fold(one.name) in map(names.fold, named)]

@@ -25,6 +25,7 @@ from syncd.backup.snapshot import (
     RunningDigest,
     SavedDevice,
     Snapshot,
+    is_database_volume,
     member_of,
     on_handheld,
 )
@@ -114,19 +115,37 @@ async def restore_snapshot(
             f"{snapshot.folder} was made without databases, so contacts, calendar and tasks are "
             "not restored; `syncctl snapshots` shows whether another snapshot has them"
         )
-    await _Restore(handheld, snapshot, report, on_progress).run(
+    plan = await _Restore(handheld, snapshot, report, on_progress).run(
         selection, marks.marker, may_replace
     )
+    # After a partial restore, the next backup must not hide the snapshot that has the rest.
+    all_is_on_handheld = not (paths or selection.leaves_databases or report.failures)
+    report.failures += [_not_replaced(*held, report) for held in plan.held_by_windows.items()]
     if dry_run:
         return report
-    # After a partial restore, the next backup must not hide the snapshot that has the rest.
-    skipped_databases = snapshot.manifest.databases and not databases
-    if not (paths or skipped_databases or report.failures):
+    if all_is_on_handheld:
         await mark_as_restored(handheld.files, marks, snapshot)
     if report.changes:
         report.notes += await _clock_notes(handheld)
     await asyncio.to_thread(remove_expired, undo_folder(snapshot).parent, snapshot.folder)
     return report
+
+
+def _not_replaced(path: str, beside: str, report: RestoreReport) -> Failure:
+    held, copy = on_handheld(path), on_handheld(beside)
+    message = f"cannot restore {held}, which Windows keeps open"
+    if names.fold(held) == CONTACTS_FILE:
+        message += ", so contacts, calendar and tasks are not restored"
+    if report.dry_run or any(failure.path == copy for failure in report.failures):
+        advice = f"Keep {report.snapshot / member_of(path)} for a program that reads such files."
+    else:
+        advice = (
+            f"The saved copy is on the handheld as {copy}, for a program that reads such files. "
+            "Later backups hold it until you remove it."
+        )
+    if is_database_volume(path):
+        advice += " With --no-databases, restore leaves this file alone."
+    return Failure(held, message, advice)
 
 
 async def _clock_notes(handheld: Handheld) -> list[str]:
@@ -158,7 +177,7 @@ class _Restore:
         self._databases, self._on_progress = Databases(handheld.session), on_progress
         self._done_bytes = self._total_bytes = 0
 
-    async def run(self, selection: Selection, marker: str | None, may_replace: MayReplace) -> None:
+    async def run(self, selection: Selection, marker: str | None, may_replace: MayReplace) -> Plan:
         report = self._report
         # Any question comes first, since comparing the files can take an hour.
         database_writes = await plan_databases(
@@ -172,8 +191,7 @@ class _Restore:
             await kept_parts.make_room(self._handheld.session)
         jobs = await sessions_that_fit(self._handheld, plan, report.notes)
         report.unchanged_files = plan.unchanged_files
-        self._report_system_files(plan, selection)
-        self._total_bytes = sum(new.size + (old.size if old else 0) for new, old, _ in plan.writes)
+        self._total_bytes = sum(new.size + (old.size if old else 0) for new, old, *_ in plan.writes)
         self._total_bytes += sum(write.size for write in plan.databases)
         if not report.dry_run:
             undo = Undo(self._handheld, self._snapshot, report.failures)
@@ -187,6 +205,7 @@ class _Restore:
         report.notes += broken_link_notes(selection.databases, plan.databases)
         # The registry comes last, so that no setting names a program that is not back yet.
         await self._restore_registry(plan)
+        return plan
 
     async def _warn_synced_pairs(self, plan: Plan) -> None:
         paths = (write.file.path for write in plan.writes)
@@ -195,21 +214,6 @@ class _Restore:
             "each file that differs"
             for folder in await force_merge(self._handheld.files, paths)
         ]
-
-    def _report_system_files(self, plan: Plan, selection: Selection) -> None:
-        """Nobody can close them, so they fail only a restore that names them."""
-        for path in plan.held_by_windows:
-            copy = self._snapshot.folder / member_of(path)
-            message = f"cannot restore {on_handheld(path)}, which Windows keeps open; see {copy}"
-            if names.fold(on_handheld(path)) == CONTACTS_FILE:
-                message += (
-                    ". Contacts, calendar and tasks were NOT restored. Keep this snapshot: "
-                    "getting them back takes another program, one that reads pim.vol files"
-                )
-            if names.fold(path) in selection.named:
-                self._report.failures.append(Failure(on_handheld(path), message))
-            else:
-                self._report.notes.append(message)
 
     def _advance(self, path: str, data: bytes) -> None:
         self._advance_by(path, len(data))
@@ -241,7 +245,8 @@ class _Restore:
                 )
 
     async def _write(self, files: Files, write: Write, path: str) -> None:
-        member, digest = member_of(write.file.path), RunningDigest(partial(self._advance, path))
+        member = member_of(write.source or write.file.path)
+        digest = RunningDigest(partial(self._advance, path))
         with self._snapshot.open(member) as source:
 
             def take(count: int) -> bytes:

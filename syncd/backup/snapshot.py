@@ -253,6 +253,11 @@ def is_system_file(path: str) -> bool:
     return is_always_open(on_handheld(path)) or names.fold(on_handheld(path)) == CONTACTS_FILE
 
 
+def is_database_volume(path: str) -> bool:
+    """Whether this is one of the files in which Windows Mobile keeps its own databases."""
+    return is_system_file(path) and path.lower().endswith(".vol")
+
+
 def on_handheld(path: str) -> str:
     return names.ROOT + path.replace("/", "\\")
 

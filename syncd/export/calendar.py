@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from datetime import UTC, date, datetime, time, timedelta
 
-from icalendar import Alarm, Calendar, Component, Event, Todo
+from icalendar import Alarm, Calendar, Component, Event, Todo, vCategory, vText
 
 from syncd import __version__
 from syncd.errors import InvalidInput
@@ -38,6 +38,13 @@ _CHANGED_PROPERTIES = {
 
 # It is told why a repeating record is written only once.
 OnLostRecurrence = Callable[[str], None]
+
+
+class _Text(vText):
+    """vText takes a backslash and an N for a line break, which spoils a path such as \\Network."""
+
+    def to_ical(self) -> bytes:
+        return rb"\\".join(vText(part).to_ical() for part in self.split("\\"))
 
 
 def to_calendar(components: list[Component]) -> bytes:
@@ -160,12 +167,14 @@ def _skip_reminder(fields: Fields) -> None:
 
 def _described(component: Component, fields: Fields, uid: str) -> Component:
     _add(component, uid=uid, dtstamp=datetime.now(UTC), summary=fields.text(SUBJECT))
-    _add(component, description=fields.note(), categories=fields.categories())
-    _add(component, **{"class": fields.choice(_SENSITIVITY, _CLASSES)})
+    _add(component, description=fields.note(), **{"class": fields.choice(_SENSITIVITY, _CLASSES)})
+    if names := fields.categories():
+        component["categories"] = categories = vCategory([])
+        categories.cats = [_Text(name) for name in names]
     return component
 
 
 def _add(component: Component, **values: object) -> None:
     for name, value in values.items():
         if value:
-            component.add(name, value)
+            component.add(name, _Text(value) if isinstance(value, str) else value)

@@ -15,7 +15,7 @@ _NAME = {
     "family": 0x3A11,
     "suffix": 0x3A05,
 }
-_COMPANY, _DEPARTMENT = 0x3A16, 0x3A18
+_COMPANY, _DEPARTMENT, _WEB_PAGE = 0x3A16, 0x3A18, 0x4008
 # Each property's id, its name in the vCard, and its types there.
 _TEXTS = (
     (0x3A17, "title", ""),
@@ -33,7 +33,6 @@ _TEXTS = (
     (0x4083, "email", "INTERNET PREF"),
     (0x4093, "email", "INTERNET"),
     (0x40A3, "email", "INTERNET"),
-    (0x4008, "url", ""),
     (0x3A19, "x-office", ""),
     (0x4002, "x-assistant", ""),
     (0x400A, "x-spouse", ""),
@@ -51,6 +50,10 @@ def to_vcard(fields: Fields) -> bytes:
     card.add("uid").value = fields.uid(title)
     for id, name, types in _TEXTS:
         _add(card, name, fields.text(id), types)
+    if address := fields.text(_WEB_PAGE):
+        # vobject would escape its commas and semicolons as in text, which a URI is not.
+        _add(card, "url", address.replace("\n", "%0A"))
+        card.url.encoded = True
     for name, id in _DATES.items():
         day = fields.day(id)
         _add(card, name, day and day.isoformat())
@@ -66,7 +69,10 @@ def to_vcard(fields: Fields) -> bytes:
 def _add_names(card: Any, fields: Fields) -> str:
     parts = {part: fields.text(id) for part, id in _NAME.items()}
     file_as, company, department = map(fields.text, (_FILE_AS, _COMPANY, _DEPARTMENT))
+    # A card must have a name to show, so one with none goes by its number or e-mail address.
+    others = (fields.text(id) for id, name, _ in _TEXTS if name in ("tel", "email"))
     title = " ".join(filter(None, parts.values())) or file_as or company
+    title = title or next(filter(None, others), "")
     card.add("n").value = Name(**parts)
     card.add("fn").value = title
     _add(card, "sort-string", file_as)

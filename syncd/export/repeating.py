@@ -1,5 +1,6 @@
 """A recurrence pattern as an iCalendar rule."""
 
+from calendar import monthrange
 from datetime import datetime
 from typing import Any
 
@@ -11,7 +12,8 @@ from syncd.wince.recurrence import Period, Recurrence
 
 _WEEKDAYS = ("SU", "MO", "TU", "WE", "TH", "FR", "SA")
 _LAST = 5
-_SHORTEST_MONTH = 28
+_LONGEST_MONTH = 31
+_COMMON_YEAR = 2001
 
 
 def endless_rule(pattern: Recurrence) -> dict[str, Any]:
@@ -31,11 +33,14 @@ def endless_rule(pattern: Recurrence) -> dict[str, Any]:
         if len(pattern.weekdays) == 1:
             return rule | {"BYDAY": f"{position}{rule['BYDAY'][0]}"}
         return rule | {"BYSETPOS": position}
-    is_in_every_year = pattern.month not in (None, 2) and pattern.position <= 30
-    if pattern.position <= _SHORTEST_MONTH or is_in_every_year:
+    shortest_month = monthrange(_COMMON_YEAR, pattern.month or 2)[1]
+    if pattern.position <= shortest_month:
         return rule | {"BYMONTHDAY": pattern.position}
     # In a month without that day, Outlook takes the last day, where iCalendar would skip it.
-    days = list(range(_SHORTEST_MONTH, pattern.position + 1))
+    if pattern.month or pattern.position == _LONGEST_MONTH:
+        return rule | {"BYMONTHDAY": -1}
+    # Only this form says it for the 29th and 30th, though some readers ignore its BYSETPOS.
+    days = list(range(shortest_month, pattern.position + 1))
     return rule | {"BYMONTHDAY": days, "BYSETPOS": -1}
 
 

@@ -20,6 +20,7 @@ from syncd.processes import child_process, die_with_parent, own_python
 from syncd.simulator.accelerators import SOCKET_VARIABLE, AcceleratorSimulator
 from syncd.simulator.handheld import SimulatedHandheld
 from syncd.simulator.options import SimulatorOptions
+from syncd.simulator.sample_databases import sample_databases
 from syncd.system.private_bus import private_bus
 from syncd.usage.simulated import LISTEN_VARIABLE
 
@@ -102,7 +103,10 @@ async def demo_environment(
         for fields in accelerators:
             demo.accelerators.add(fields)
         for generation, name in _NAMES.items():
-            await demo.add_handheld(generation=generation, name=name)
+            handheld = demo.handheld(await demo.add_handheld(generation=generation, name=name))
+            if generation is Generation.LEGACY:
+                for database in sample_databases():
+                    handheld.machine.databases.add(database)
         yield demo.environment
 
 

@@ -1,11 +1,14 @@
 """What owners and manuals report of real handhelds: open files, network shares, ROM and flash."""
 
+import shutil
+
 import pytest
 
 from syncd.backup.restore_plan import NoRoom
 from syncd.backup.restoring import restore_snapshot
 from syncd.backup.saving import back_up
 from syncd.backup.snapshot import Snapshot
+from syncd.errors import InvalidInput
 from syncd.simulator.clock import COLD_BOOT_TIME
 from syncd.wince.win32 import Error
 from tests.backup.contents import FILES, STAMP, files_in, fill, messages
@@ -43,16 +46,44 @@ async def test_a_legacy_handheld_s_hives_are_named(direct, vault):
     assert "user.hv" in notes(report)
 
 
-async def test_contacts_that_windows_holds_open_fail_only_a_restore_that_names_them(direct, vault):
+@pytest.fixture
+async def without_its_contacts(direct, vault):
+    """A handheld whose open pim.vol is not the one in the snapshot, and that snapshot."""
     source, handheld = await direct(system_files=False)
     source.write("pim.vol", b"contacts")
     snapshot = (await back_up(handheld, vault)).snapshot
-    _, handheld = await direct(system_files=True)
+    return *await direct(system_files=True), snapshot
+
+
+async def test_contacts_that_cannot_be_restored_fail_and_outlast_their_snapshot(
+    without_its_contacts, vault
+):
+    unit, handheld, snapshot = without_its_contacts
+    assert "keeps open" in messages(await restore_snapshot(handheld, vault, dry_run=True))
+    assert not files_in(unit.folder)
+    for written in (1, 0):
+        report = await restore_snapshot(handheld, vault)
+        assert "contacts, calendar and tasks are not restored" in messages(report)
+        assert sum(change.action == "create" for change in report.changes) == written
+    later = await back_up(handheld, vault)
+    assert "wiped" not in notes(later)
+    shutil.rmtree(snapshot)
+    ((name, content),) = files_in(later.snapshot / "files").items()
+    assert content == b"contacts" and name in report.failures[0].advice
+
+
+async def test_contacts_that_do_not_reach_the_handheld_keep_their_snapshot_in_view(
+    without_its_contacts, vault
+):
+    unit, handheld, snapshot = without_its_contacts
+    report = await restore_snapshot(handheld, vault, databases=False)
+    assert (report.failures, files_in(unit.folder)) == ([], {})
+    with pytest.raises(InvalidInput, match="left alone"):
+        await restore_snapshot(handheld, vault, ["PIM.vol"], databases=False)
+    unit.faults.fail(Error.DISK_FULL, call="WriteFile")
     report = await restore_snapshot(handheld, vault)
-    assert report.failures == []
-    assert f"Windows keeps open; see {snapshot}/files/pim.vol" in notes(report)
-    assert "Contacts, calendar and tasks were NOT restored. Keep this snapshot" in notes(report)
-    assert "Windows keeps open" in messages(await restore_snapshot(handheld, vault, ["PIM.vol"]))
+    assert f"Keep {snapshot}/files/pim.vol" in report.failures[-1].advice
+    assert f"after {snapshot}, and has not been restored" in notes(await back_up(handheld, vault))
 
 
 async def test_an_open_log_is_saved_with_a_warning_and_never_replaced(direct, generation, vault):

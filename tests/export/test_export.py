@@ -1,5 +1,6 @@
 """Each format is read back by the library that did not write it."""
 
+import json
 from datetime import UTC, date, datetime, timedelta
 from itertools import islice
 
@@ -45,6 +46,20 @@ def test_a_contact():
     assert (report.records, report.unmapped) == (2, {"unknown field (0x4317)": 1})
 
 
+def test_a_contact_with_only_a_number_and_a_web_page():
+    record = [text(0x3A08, "555"), text(0x4008, "http://example.org/a,b;c\nFN:x")]
+    data, _ = convert(Kind.CONTACTS, database("", record))
+    assert {"FN:555", "URL:http://example.org/a,b;c%0AFN:x"} <= set(data.decode().split("\r\n"))
+
+
+@pytest.mark.parametrize("words", [r"see \Network\new; C:\New", "Привет, 日本語 😀" * 20])
+def test_text_comes_back_as_it_was(words):
+    record = [*MEETING[1:], text(0x37, words), text(0x1000, words), text(0x4005, r"A\N, B")]
+    (event,), _ = exported(Kind.CALENDAR, record)
+    assert event.summary.value == event.description.value == words
+    assert event.categories.value == [r"A\N", "B"]
+
+
 def test_notes_in_another_code_page_and_in_ink():
     notes = [[blob(0x17, "Привет".encode("cp1251"))], [blob(0x17, b"{\\pwi\x15\0\0")]]
     (typed, drawn), report = exported(Kind.CONTACTS, *notes, code_page="cp1251")
@@ -79,6 +94,7 @@ def test_an_all_day_event(start, length, days):
         (pattern(DAILY, 1, 1, [0x3E], "2004-03-05"), "040305 040308 040309"),
         (pattern(WEEKLY, 1, 2, [0b1010], "2004-03-02"), "040303 040315 040317"),
         (pattern(MONTHLY, 2, 1, [31], "2004-01-01"), "040131 040229 040331"),
+        (pattern(MONTHLY, 2, 1, [30], "2004-01-01"), "040130 040229 040330"),
         (pattern(MONTHLY, 3, 1, [0x20, 5], "2004-01-01", until="2004-02-27"), "040130 040227"),
         (pattern(MONTHLY, 3, 3, [0x3E, 1], "2004-02-01"), "040202 040503 040802"),
         (pattern(YEARLY, 2, 12, [29], "2004-01-01", month=2), "040229 050228 060228"),
@@ -93,6 +109,21 @@ def test_a_recurrence_falls_on_the_right_days(repeats, days):
     found = list(islice(event.getrruleset(addRDate=True), 3))
     assert found == [datetime.strptime(f"{day} 9", "%y%m%d %H") for day in days.split()]
     assert (event.dtend.value - found[0], report.failures) == (timedelta(hours=1), [])
+
+
+@pytest.mark.parametrize(
+    ("repeats", "day"),
+    [
+        (pattern(MONTHLY, 2, 1, [31], "2004-01-01"), -1),
+        (pattern(YEARLY, 2, 12, [31], "2004-01-01", month=12), 31),
+        (pattern(YEARLY, 2, 12, [29], "2004-01-01", month=2), -1),
+    ],
+    ids=["monthly", "new year's eve", "leap day"],
+)
+def test_a_month_s_last_day_needs_no_bysetpos_which_some_readers_ignore(repeats, day):
+    (event,), _ = exported(Kind.CALENDAR, [*MEETING, blob(0x4015, repeats)])
+    assert f"BYMONTHDAY={day}" in event.rrule.value.split(";")
+    assert "BYSETPOS" not in event.rrule.value
 
 
 def test_deleted_and_changed_occurrences():
@@ -150,3 +181,18 @@ async def test_the_command_reads_a_handheld_and_then_its_snapshot(dock, syncctl,
     assert "FN:Acme" in file.read_text()
     again = await syncctl("export", "contacts", "-", "--from", tmp_path / "vault")
     assert again.out.split() == file.read_text().split()
+
+
+async def test_records_that_the_newest_snapshot_lacks_are_traced_to_an_older_one(
+    dock, syncctl, tmp_path
+):
+    unit, vault = await dock("legacy"), tmp_path / "vault"
+    unit.machine.databases.add(database("Tasks Database", [text(0x37, "Order labels")]))
+    older = json.loads((await syncctl("backup", vault, "--json")).out)["snapshot"]
+    await syncctl("backup", vault, "--no-databases")
+    for command in (
+        ["export", "tasks", "-", "--from", vault],
+        ["restore", vault, "db:Tasks Database"],
+    ):
+        refused = await syncctl(*command, check=False)
+        assert f"The newest that has it is {older}" in refused.err

@@ -35,6 +35,7 @@ COMMANDS = [
     ("reg list", "reg list HKLM/Software/A --json"),
     ("sync", "sync data /Temp/synced --json"),
     ("backup", "backup saved --json"),
+    ("export", "export calendar -d Simulated_PPC2003 calendar.ics --json"),
     ("snapshots", "snapshots saved --json"),
     (None, "rm /Temp/synced/a.txt"),
     ("restore", "restore saved --dry-run --json"),
@@ -68,7 +69,7 @@ except cl.Error:
 """,
 }
 # Their keys are the device's, not ours.
-OPEN_MAPS = (".opencl", ".environment")
+OPEN_MAPS = (".opencl", ".environment", ".unmapped")
 
 
 def keys_of(value, path=""):

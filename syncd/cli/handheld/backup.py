@@ -29,7 +29,7 @@ RegistryOption = Annotated[
     bool, typer.Option("--registry/--no-registry", help="Include the registry.")
 ]
 DatabasesOption = Annotated[
-    bool, typer.Option("--databases/--no-databases", help="Include a legacy handheld's databases.")
+    bool, typer.Option("--databases/--no-databases", help="Include the databases.")
 ]
 
 

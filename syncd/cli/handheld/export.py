@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from syncd.backup.databases import find_database, load_database
-from syncd.backup.history import Marks, snapshot_to_restore
+from syncd.backup.history import Marks, snapshot_to_restore, where_else
+from syncd.backup.snapshot import SavedDatabase, Snapshot
 from syncd.cli.connecting import open_handheld
 from syncd.cli.failures import finish
 from syncd.cli.options import DeviceOption, JsonOption
@@ -70,11 +71,15 @@ def _from_snapshot(kind: Kind, folder: Path) -> Database:
     snapshot = snapshot_to_restore(folder, Marks.among([]), notes)
     for line in notes:
         note(f"syncctl: {line}")
-    saved = find_database(snapshot, kind.database_name)
-    if not (saved and saved.records):
+
+    def with_records(one: Snapshot) -> SavedDatabase | None:
+        found = find_database(one, kind.database_name)
+        return found if found and found.records else None
+
+    if not (saved := with_records(snapshot)):
         raise SyncdError(
             f"{snapshot.folder} has no {kind.noun}s, so nothing was written",
-            "Only a legacy handheld's snapshots can have them; `syncctl snapshots` lists records.",
+            where_else(snapshot, with_records) or "Only a legacy handheld's snapshots have them.",
         )
     return load_database(snapshot, saved)
 
