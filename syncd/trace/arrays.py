@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from syncd.trace.signatures import Element
@@ -44,9 +45,10 @@ def chunks(values: Array) -> Iterator[Array]:
 
 
 def save_array(path: Path, values: Array) -> None:
-    """Write NumPy's format to exactly this path."""
+    """Write NumPy's format. `np.save` does not say why a write failed."""
     with path.open("wb") as file:
-        np.save(file, values)
+        npy.write_array_header_1_0(file, npy.header_data_from_array_1_0(values))
+        file.writelines(chunk.tobytes() for chunk in chunks(values))
 
 
 def _count_floats(values: Array, test: Callable[[Array], Array]) -> int | None:

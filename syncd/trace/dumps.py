@@ -1,5 +1,6 @@
 """Turns the buffers that the layer copied into .npy files, and counts what changed in them."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -13,13 +14,16 @@ from syncd.text import count_of, format_size
 from syncd.trace import arrays
 from syncd.trace.model import DumpedArgument, Trace
 from syncd.trace.records import Flag
-from syncd.trace.rules import Rule
+from syncd.trace.rules import DATA_START, Rule
 from syncd.trace.totals import launches_by_binding
 
 # native/opencl_dump.c has the same numbers.
 _MAX_LAUNCHES = 1000
 _FLAG_BYTES = 64
+_MAX_NAME_LENGTH = 100
 _SIDES = ("before", "after")
+_FILE_NAME = re.compile(r"(\w+)-\d+-\d+-(?:\w+-)?(?:before|after)\.npy")
+_NEVER_RAN = "the work was cancelled, or the program ended first"
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,13 @@ class Dump:
     before: DumpFile | None
     after: DumpFile | None
 
+    @property
+    def gained_nan_or_infinity(self) -> bool:
+        old, new = self.before, self.after
+        if not (old and new):
+            return False
+        return (new.nans or 0) > (old.nans or 0) or (new.infinities or 0) > (old.infinities or 0)
+
 
 @dataclass
 class Dumps:
@@ -70,8 +81,9 @@ def save_dumps(trace: Trace, request: DumpRequest, copies: Path) -> Dumps:
     try:
         for dumped in trace.dumped:
             _save(dumped, data, request.folder, dumps)
+        _note_older_files(request, dumps)
     except OSError as error:
-        dumps.fail(f"cannot write dumps in {request.folder}: {error.strerror or error}")
+        dumps.fail(f"cannot write dumps in {request.folder}: {error.strerror}")
     _note_limits(trace, request, dumps)
     for problem in _unmet_rules(trace, request.rules):
         dumps.fail(problem)
@@ -84,21 +96,25 @@ def _save(dumped: DumpedArgument, data: NDArray[np.uint8], folder: Path, dumps: 
     name, element = argument.parameter.name, argument.parameter.element
     if element and dumped.size % element.size:
         element = None
-    stem = re.sub(r"[^\w-]", "_", f"{kernel[:120]}-{dumped.number}-{argument.position}-{name[:60]}")
+    stem = f"{_in_file_name(kernel)}-{dumped.number}-{argument.position}-{_in_file_name(name)}"
     values, files = {}, {}
     for number, side in enumerate(_SIDES):
         path = folder / f"{stem.rstrip('-')}-{side}.npy"
+        # An earlier run's file would pass for this run's. It may also be a link to a kept one.
+        path.unlink(missing_ok=True)
         if not data[dumped.offset + number]:
-            # An earlier run's file would pass for this run's.
-            path.unlink(missing_ok=True)
-            cause = f"error {dumped.status}" if dumped.status else "the program ended first"
+            cause = f"error {dumped.status}" if dumped.status else _NEVER_RAN
             label = dumped.kernel.signature.parameter_name(argument.position)
             dumps.fail(f"{label} was not read {side} launch {dumped.number} of {kernel}: {cause}")
             continue
         start = dumped.offset + _FLAG_BYTES + number * (dumped.size + -dumped.size % _FLAG_BYTES)
         array = values[side] = arrays.typed(data[start : start + dumped.size], element)
         folder.mkdir(parents=True, exist_ok=True)
-        arrays.save_array(path, array)
+        try:
+            arrays.save_array(path, array)
+        except BaseException:
+            path.unlink(missing_ok=True)
+            raise
         files[side] = DumpFile(str(path), arrays.count_nans(array), arrays.count_infinities(array))
     if values:
         dumps.saved.append(
@@ -117,18 +133,36 @@ def _save(dumped: DumpedArgument, data: NDArray[np.uint8], folder: Path, dumps: 
         )
 
 
+def _in_file_name(name: str) -> str:
+    return re.sub(r"\W", "_", name[:_MAX_NAME_LENGTH])
+
+
+def _note_older_files(request: DumpRequest, dumps: Dumps) -> None:
+    """They may be wanted, so they stay. But a pattern such as `blur-*` would mix them in."""
+    kernels = {_in_file_name(rule.kernel) for rule in request.rules}
+    new = {side.path for each in dumps.saved for side in (each.before, each.after) if side}
+    older = [
+        path
+        for path in request.folder.glob("*.npy")
+        if (found := _FILE_NAME.fullmatch(path.name)) and found[1] in kernels
+        if str(path) not in new
+    ]
+    if older:
+        count = count_of(len(older), "file")
+        dumps.notes.append(f"an earlier run left {count} beside these dumps, such as {min(older)}")
+
+
 def _note_limits(trace: Trace, request: DumpRequest, dumps: Dumps) -> None:
     """A stated limit may end a series of dumps. It is a failure only if it cost a whole request."""
-    causes = {
-        "size": f"the limit of {format_size(request.max_bytes)} (--dump-max-size)",
-        "launches": f"the limit of {_MAX_LAUNCHES:,} launches",
-        "disk": "a full disk (set TMPDIR to a folder with more room)",
-    }
-    first_skipped: dict[str, tuple[int, str]] = {}
-    for kernel, number, limit in trace.skipped_dumps:
-        first_skipped.setdefault(kernel, (number, limit))
-    for kernel, (number, limit) in first_skipped.items():
-        dumps.notes.append(f"dumps stopped before launch {number} of {kernel}, at {causes[limit]}")
+    first_skipped = {each.kernel: each for each in reversed(trace.skipped_dumps)}
+    for kernel, number, limit, end in reversed(first_skipped.values()):
+        enough = f"--dump-max-size {math.ceil((end - DATA_START) / 2**20)}M"
+        cause = {
+            "size": f"at the limit of {format_size(request.max_bytes)}; that launch needs {enough}",
+            "launches": f"at the limit of {_MAX_LAUNCHES:,} launches",
+            "disk": "when the disk filled (set TMPDIR to a folder with more room)",
+        }[limit]
+        dumps.notes.append(f"dumps stopped before launch {number} of {kernel}, {cause}")
         dumps.is_complete &= limit != "disk"
 
 
@@ -137,15 +171,20 @@ def _unmet_rules(trace: Trace, rules: Sequence[Rule]) -> Iterator[str]:
     for binding, count in zip(trace.bindings, launches_by_binding(trace), strict=True):
         if not binding.kernel.process.is_cuda:
             launches[binding.kernel.name] += count
+    refused = {each.kernel.name for each in trace.failure_details if each.kernel and each.launch}
     done = {(each.kernel.name, number) for each in trace.dumped for number in (0, each.number)}
     for rule in rules:
         if (rule.kernel, rule.nth) in done:
             continue
-        if not launches[rule.kernel]:
+        if trace.is_truncated:
+            cause = "recording stopped first"
+        elif not launches[rule.kernel] and rule.kernel in refused:
+            cause = "the driver refused to launch it"
+        elif not launches[rule.kernel]:
             cause = f"the OpenCL kernels launched were: {', '.join(list(launches)[:20]) or 'none'}"
         elif launches[rule.kernel] < rule.nth:
             cause = f"it was launched {count_of(launches[rule.kernel], 'time')}"
-        elif trace.skipped_dumps or trace.is_truncated:
+        elif any(each.kernel == rule.kernel for each in trace.skipped_dumps):
             cause = "a limit was reached first"
         else:
             cause = "it has no buffer arguments"

@@ -53,7 +53,8 @@ def format_sizes(sizes: Sequence[int] | None) -> str:
 def format_scalar(parameter: Parameter, size: int, value: bytes | None) -> str:
     """`value` is None if the program passed none, and empty if it was too long to record."""
     if value is None:
-        return "NULL" if size == _WORD_BYTES else f"{format_size(size)} of local memory"
+        is_null = size == _WORD_BYTES and not parameter.is_local
+        return "NULL" if is_null else f"{format_size(size)} of local memory"
     if not value:
         return f"{size} bytes"
     element = parameter.element

@@ -156,6 +156,13 @@ class DumpedArgument(NamedTuple):
     status: int
 
 
+class SkippedDump(NamedTuple):
+    kernel: str
+    number: int  # Of the launch.
+    limit: str
+    end: int  # The size that the file of copies would have needed.
+
+
 @dataclass(slots=True)
 class Failure:
     """A call that failed, with whatever helps to explain it."""
@@ -210,8 +217,7 @@ class Trace:
     shapes: dict[int, tuple[Axis, ...]] = field(default_factory=dict)
     vectors: dict[int, bytes] = field(default_factory=dict)  # Long scalar arguments, by hash.
     dumped: list[DumpedArgument] = field(default_factory=list)
-    # The kernel, the number of the launch, and the name of the limit that stopped its dump.
-    skipped_dumps: list[tuple[str, int, str]] = field(default_factory=list)
+    skipped_dumps: list[SkippedDump] = field(default_factory=list)
     ranges: list[Range] = field(default_factory=list)
     origin_ns: int = 0
 

@@ -21,6 +21,7 @@ from syncd.trace.model import (
     Program,
     Queue,
     Range,
+    SkippedDump,
     Thread,
     Trace,
 )
@@ -262,7 +263,8 @@ class Replay:
             return
         binding = self._trace.bindings[self.subjects[caller.command]]
         if limit := self._text_of(record):
-            self._trace.skipped_dumps.append((binding.kernel.name, record.d, limit))
+            skipped = SkippedDump(binding.kernel.name, record.d, limit, record.b)
+            self._trace.skipped_dumps.append(skipped)
             return
         self._trace.dumped += [
             DumpedArgument(binding.kernel, record.d, argument, record.b, record.c, record.status)

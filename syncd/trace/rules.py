@@ -14,7 +14,7 @@ from syncd.errors import InvalidInput
 MAX_RULES = 64
 _HEADER = struct.Struct("=IIQQQ")
 _RULE = struct.Struct("=232sQQQ")
-_DATA_START = 2**15
+DATA_START = 2**15
 _LAUNCHES = re.compile(r"([^\W\d][\w$]*)(?::([1-9][0-9]{0,17}))?")
 _MAX_NAME_BYTES = 231
 
@@ -47,17 +47,17 @@ def parse_launches(text: str) -> Rule:
 def create_rules(path: Path, rules: Sequence[Rule], dump_bytes: int) -> None:
     """Create the file for dumps. It is sparse, with room for `dump_bytes` after the rules."""
     with path.open("xb") as file:
-        file.write(_pack(rules, is_debugging=False, capacity=_DATA_START + dump_bytes))
-        file.truncate(_DATA_START + dump_bytes)
+        file.write(_pack(rules, is_debugging=False, capacity=DATA_START + dump_bytes))
+        file.truncate(DATA_START + dump_bytes)
 
 
 def set_breakpoints(path: Path, rules: Sequence[Rule]) -> None:
     """Write in place, since a running program has the file mapped."""
     path.touch()
     with path.open("r+b") as file:
-        file.write(_pack(rules, is_debugging=True, capacity=0).ljust(_DATA_START, b"\0"))
+        file.write(_pack(rules, is_debugging=True, capacity=0).ljust(DATA_START, b"\0"))
 
 
 def _pack(rules: Sequence[Rule], *, is_debugging: bool, capacity: int) -> bytes:
-    header = _HEADER.pack(is_debugging, len(rules), capacity, _DATA_START, 0)
+    header = _HEADER.pack(is_debugging, len(rules), capacity, DATA_START, 0)
     return header + b"".join(_RULE.pack(each.kernel.encode(), *each[1:], 0) for each in rules)

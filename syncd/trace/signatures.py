@@ -13,10 +13,14 @@ _KERNEL = re.compile(r"\bvoid\s+(\w+)\s*\(([^(){};]*)\)\s*\{")
 _MACRO = re.compile(r"#\s*define\s+(\w+)(.*)")
 _READ_ONLY = re.compile(r"\b(?:__)?(?:const|constant|read_only)\b")
 _WRITE_ONLY = re.compile(r"\b(?:__)?write_only\b")
-_ELEMENT = re.compile(r"\b(u|unsigned\s+)?(char|short|half|int|float|long|double)(2|3|4|8|16)?\b")
+_LOCAL = re.compile(r"\b(?:__)?local\b")
+_ELEMENT = re.compile(
+    r"\b(?:atomic_)?(u|unsigned\s+)?(char|short|half|int|float|long|double)(2|3|4|8|16)?\b"
+)
 _DTYPES = {"char": "i1", "short": "i2", "int": "i4", "long": "i8"}
 _DTYPES |= {"half": "f2", "float": "f4", "double": "f8"}
-_TYPEDEF = re.compile(r"\btypedef\s+([\w ]{1,64})\s(\w+)\s*;")
+# A name that follows a structure's body, or its attributes, gets an empty meaning.
+_TYPEDEF = re.compile(r"(?:\btypedef\s+([\w ]{1,64})\s|[})]\s*)(\w+)\s*;")
 _MAX_ALIAS_DEPTH = 4
 _INTEGER = re.compile(r"\b(?:u?int|u?long|unsigned)\b")
 _BRACE = re.compile(r"[{}]")
@@ -48,6 +52,7 @@ class Parameter(NamedTuple):
     is_pointer: bool = False
     must_read: bool = False
     must_assign: bool = False  # Work-item i always assigns element i.
+    is_local: bool = False
 
     @property
     def element_bytes(self) -> int:
@@ -98,6 +103,7 @@ def parse_parameter(declaration: str, *, named: bool = True) -> Parameter:
         may_write=not (_READ_ONLY.search(qualified) and "*" not in pointee and (star or named)),
         element=element,
         is_pointer=bool(star),
+        is_local=bool(_LOCAL.search(qualified)),
     )
 
 

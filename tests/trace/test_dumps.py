@@ -1,5 +1,6 @@
 """`syncctl trace --dump`."""
 
+import subprocess
 import sys
 from pathlib import Path
 
@@ -52,6 +53,7 @@ def test_types_nans_and_infinities_in_pyopencl(traced):
         "divide:2 out 2 float3 12 3 1 -> 2 0 -> 2",
         "divide:2 states 3 bytes 8 0 - -",
     ]
+    assert "The first launch to add a NaN or an infinity is divide:2, in out." in run.err
 
 
 @pytest.mark.parametrize("case", ["held-back", "svm"])
@@ -71,6 +73,20 @@ def test_the_input_of_a_kernel_that_crashes_is_saved(traced, c_program):
     assert "in was not read after launch 1 of add" in run.err
 
 
+def test_a_cancelled_launch_ends_as_it_would_untraced(traced, c_program):
+    command = c_program("awkward"), "cancelled"
+    run = traced(*command, dump=["twice"])
+    assert run.out == subprocess.check_output(command, text=True)
+    assert (run.code, run.report["exit_code"], dumped()) == (1, 0, {})
+    assert "the work was cancelled" in run.err
+
+
+def test_an_earlier_runs_files_are_pointed_out(traced, c_program):
+    assert "earlier run" not in traced(c_program("counts"), dump=["twice"]).err
+    run = traced(c_program("counts"), dump=["twice:1"])
+    assert "an earlier run left 4 files beside these dumps, such as dumps/twice-2-" in run.err
+
+
 def test_launches_are_counted_across_processes(traced, c_program):
     run = traced("sh", "-c", '"$0" 2; "$0" 2', c_program("counts"), dump=["add:3"])
     assert [(each["launch"], each["buffer"]) for each in run.report["dumps"]] == [(3, 5), (3, 6)]
@@ -80,6 +96,7 @@ def test_dumps_stop_at_the_size_limit(traced, c_program):
     run = traced(c_program("counts"), dump=["add"], dump_max_size="64K")
     assert (run.code, run.out, len(dumped())) == (0, COUNTS_OUTPUT, 3 * 4)
     assert "dumps stopped before launch 4 of add, at the limit of 64 KiB" in run.err
+    assert "that launch needs --dump-max-size 1M" in run.err
 
 
 def test_a_launch_that_never_came_is_a_failure(traced, c_program):

@@ -184,6 +184,9 @@ def _print_dumps(dumps: list[Dump]) -> None:
         ],
         right=[2, 4, 5, 6, 7],
     )
+    if first := next((each for each in dumps if each.gained_nan_or_infinity), None):
+        where = f"{first.kernel}:{first.launch}, in {first.name or f'argument {first.index}'}"
+        print_line(f"The first launch to add a NaN or an infinity is {where}.")
     if paths := [side.path for each in dumps for side in (each.before, each.after) if side]:
         print_line(f"Saved {count_of(len(paths), 'file')}, starting with {paths[0]}")
 

@@ -74,6 +74,7 @@ void describe_shared_memory(handle memory, void *caller);
 void describe_program(handle program, void *caller);
 void describe_kernel(handle kernel, void *caller);
 void describe_user_event(handle event, void *caller);
+extern _Atomic bool has_user_events;
 
 /* Puts the inspector into the table if dumps or breakpoints are wanted. True under a debugger. */
 bool start_inspector(void **table);
@@ -82,6 +83,7 @@ bool has_timestamps(handle queue);
 void sample_clock(handle queue, handle device);
 void time_command(handle queue, handle event, uint64_t slot);
 void release_event(handle event);
+void release_own_event(handle event);
 void note_finish(handle queue);
 void note_wait(handle event);
 void await_timings_at_exit(void);

@@ -1,6 +1,8 @@
 /* What all commands share (wait lists and events), and the calls that only order or wait. */
 #include "opencl.h"
 
+_Atomic bool has_user_events;
+
 static void note_wait_list(cl_uint count, const handle *events) {
     for (cl_uint index = 0; events && index < count; index++)
         APPEND(KIND_WAITS_FOR, .a = WORD(events[index]));
@@ -37,6 +39,7 @@ void note_access(const void *buffer, uint32_t flags, uint64_t offset, uint64_t s
 
 void describe_user_event(handle event, void *caller) {
     (void)caller;
+    has_user_events = true;
     APPEND(KIND_EVENT, .a = WORD(event));
 }
 

@@ -43,27 +43,21 @@ static void substitute_event(handle given, handle of_kernel) {
     substitutes[index].given = given;
 }
 
-/* Adds `change` to the kernel's count of launches. Returns the count if that launch is wanted. */
-static uint64_t count_launch(const char *name, int change) {
+/* The first rule with a kernel's name counts its launches. */
+static struct rule *find_rule(const char *name, bool for_any_launch, uint64_t number) {
     struct rules *rules = syncd_inspector.rules;
-    uint64_t number = 0;
-    bool is_wanted = false;
     for (struct rule *rule = rules->each; rule < rules->each + rules->count; rule++)
-        if (!strcmp(rule->kernel, name)) {
-            number = number ?: (rule->launches += change);
-            is_wanted |= !rule->nth || rule->nth == number;
-            if (!number)
-                break;
-        }
-    return is_wanted ? number : 0;
+        if (!strcmp(rule->kernel, name) && (for_any_launch || !rule->nth || rule->nth == number))
+            return rule;
+    return NULL;
 }
 
 static size_t padded(size_t size) {
     return (size + FLAG_BYTES - 1) / FLAG_BYTES * FLAG_BYTES;
 }
 
-/* Returns why there is no room, or NULL. */
-static const char *allocate(struct copy *copies, size_t count) {
+/* Returns why there is no room, or NULL. `end` is the size of file that the copies need. */
+static const char *allocate(struct copy *copies, size_t count, uint64_t *end) {
     struct rules *rules = syncd_inspector.rules;
     uint64_t size = 0;
     for (size_t index = 0; index < count; index++)
@@ -71,7 +65,7 @@ static const char *allocate(struct copy *copies, size_t count) {
     if (rules->dumped_launches++ >= MAX_LAUNCHES)
         return "launches";
     uint64_t start = atomic_fetch_add(&rules->used, size);
-    if (start + size > rules->capacity)
+    if ((*end = start + size) > rules->capacity)
         return "size";
     int saved_errno = errno, file = open(syncd_inspector.path, O_RDWR | O_CLOEXEC);
     bool has_room = file >= 0 && (!size || !posix_fallocate(file, start, size));
@@ -114,7 +108,7 @@ static cl_int launch_between_reads(const struct launch *launch, struct copy *cop
     read_side(&chain, copies, count, SIDE_AFTER);
     if (!event) {
         release_chain(&chain);
-        release_event(of_kernel);
+        release_own_event(of_kernel);
     } else if ((*event = chain.last ?: of_kernel) != of_kernel) {
         substitute_event(*event, of_kernel);
     }
@@ -139,13 +133,15 @@ cl_int launch_with_dumps(const struct launch *launch, EVENTS) {
     pthread_mutex_lock(&syncd_inspector.lock);
     struct object *kernel = find_object(launch->kernel);
     const char *name = kernel && kernel->kind == OBJECT_KERNEL ? kernel->definition->name : NULL;
-    uint64_t number = name ? count_launch(name, +1) : 0;
-    struct copy *copies = number && is_recording() ? list_copies(kernel, &count) : NULL;
+    struct rule *counter = name ? find_rule(name, true, 0) : NULL;
+    uint64_t number = counter ? ++counter->launches : 0, end = 0;
+    bool is_wanted = counter && find_rule(name, false, number) && is_recording();
+    struct copy *copies = is_wanted ? list_copies(kernel, &count) : NULL;
     pthread_mutex_unlock(&syncd_inspector.lock);
 
-    const char *limit = copies ? allocate(copies, count) : NULL;
+    const char *limit = copies ? allocate(copies, count, &end) : NULL;
     if (limit && first_time(hash_bytes(limit, strlen(limit), WORD(name))))
-        APPEND_TEXT(KIND_DUMP, limit, .d = number);
+        APPEND_TEXT(KIND_DUMP, limit, .b = end, .d = number);
     for (size_t index = 0; !limit && index < count; index++)
         copies[index].record = APPEND(KIND_DUMP, .a = copies[index].position,
                                       .b = copies[index].place - (char *)syncd_inspector.rules,
@@ -153,8 +149,9 @@ cl_int launch_with_dumps(const struct launch *launch, EVENTS) {
     cl_int status = copies && !limit
                         ? launch_between_reads(launch, copies, count, wait_count, wait_list, event)
                         : enqueue_launch(launch, wait_count, wait_list, event);
-    if (status != CL_SUCCESS && name)
-        count_launch(name, -1);
+    /* A refused launch gives its number back, unless another thread has taken the next. */
+    if (status != CL_SUCCESS && counter)
+        atomic_compare_exchange_strong(&counter->launches, &number, number - 1);
     free(copies);
     return status;
 }

@@ -24,6 +24,7 @@ static bool declare_parameter(handle kernel, cl_uint index, char *text, size_t r
     const char *qualifier = access == CL_KERNEL_ARG_ACCESS_WRITE_ONLY  ? "write_only"
                             : access == CL_KERNEL_ARG_ACCESS_READ_ONLY ? "read_only"
                             : space == CL_KERNEL_ARG_ADDRESS_CONSTANT  ? "constant"
+                            : space == CL_KERNEL_ARG_ADDRESS_LOCAL     ? "local"
                             : qualifiers & CL_KERNEL_ARG_TYPE_CONST    ? "const"
                                                                        : "";
     return (size_t)snprintf(text, room, "%s %s %s", qualifier, type, name) < room;

@@ -12,9 +12,16 @@ cl_int extend_chain(struct chain *chain, cl_int status, const handle *event) {
     return status;
 }
 
+/* PoCL aborts if a user event cancels a command whose event has been released. So ours are then
+ * leaked, which the limit on dumped launches bounds. */
+void release_own_event(handle event) {
+    if (!has_user_events)
+        release_event(event);
+}
+
 void release_chain(struct chain *chain) {
     if (chain->last)
-        release_event(chain->last);
+        release_own_event(chain->last);
     chain->last = NULL;
 }
 

@@ -34,6 +34,15 @@ static void shared_memory(void) {
     clSVMFree(context, data);
 }
 
+static void cancelled(void) {
+    cl_mem data = BUFFER(CL_MEM_READ_WRITE);
+    cl_event go = clCreateUserEvent(context, NULL), doubled;
+    CHECK(clSetKernelArg(twice, 0, sizeof data, &data));
+    launch(queue, twice, 0, COUNT, go, &doubled);
+    CHECK(clSetUserEventStatus(go, -1));
+    printf("%d\n", clWaitForEvents(1, &doubled));
+}
+
 /* On a CPU device, the kernel kills the process. */
 static void crash(void) {
     cl_mem in = BUFFER(CL_MEM_READ_WRITE);
@@ -44,6 +53,9 @@ static void crash(void) {
 int main(int argc, char **argv) {
     const char *chosen = argv[argc - 1];
     set_up();
-    (!strcmp(chosen, "svm") ? shared_memory : !strcmp(chosen, "crash") ? crash : held_back)();
+    (!strcmp(chosen, "svm")         ? shared_memory
+     : !strcmp(chosen, "crash")     ? crash
+     : !strcmp(chosen, "cancelled") ? cancelled
+                                    : held_back)();
     tear_down();
 }
