@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 from collections import defaultdict
 from collections.abc import Mapping
@@ -100,11 +101,13 @@ def _is_wrapper(line: _Line) -> bool:
 
 def _look_up(file: str, offsets: list[int]) -> dict[int, list[_Line]]:
     """For each offset, the function there and those that it was inlined into."""
+    # GNU's 2.40 can name the wrong file for a function in a header.
+    program = shutil.which("llvm-addr2line") or "addr2line"
     try:
         if not _has_symbols(Path(file)):
             return {}
         printed = subprocess.run(
-            ["addr2line", "--addresses", "--functions", "--inlines", "--demangle", f"--exe={file}"],
+            [program, "--addresses", "--functions", "--inlines", "--demangle", f"--exe={file}"],
             input="".join(f"{offset:#x}\n" for offset in offsets).encode(),
             capture_output=True,
             timeout=_SYMBOL_SECONDS,

@@ -132,6 +132,20 @@ def test_a_failed_command_fails_the_batch(debugged):
     assert code == 1 and "layer never started" in out
 
 
+def test_a_launcher_fails_the_batch_unless_it_uses_exec(debugged, c_program):
+    commands = "ocl break kernel twice:3", "run"
+    code, out = debugged(["sh", "-c", '"$0"; true', c_program("counts")], *commands)
+    assert code == 1 and "start it with `exec`" in out
+    code, out = debugged(["sh", "-c", 'exec "$0"', c_program("counts")], *commands)
+    assert code == 0 and "Breakpoint 1, launch 3 of twice" in out
+
+
+@needs("llvm-addr2line")
+def test_a_call_in_a_header_names_the_header(debugged, c_program):
+    _, out = debugged([c_program("counts")], "ocl break kernel twice", "run")
+    assert re.search(r"before clEnqueueNDRangeKernel at \S+/common.h:\d+ in launch", out)
+
+
 def test_no_buffer_is_read_after_ctrl_c(debugged):
     """The thread may be within malloc, where a call into the driver would deadlock."""
     code, out = debugged(["sh", "-c", "kill -INT $$"], "run", "ocl print 1")

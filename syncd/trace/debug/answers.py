@@ -58,10 +58,12 @@ class Answers:
         self.has_run, self.exit_code, self._is_interrupted = True, code, False
         self._lines += [f"The program ended without reaching {each}." for each in missed]
         if not self._has_layer:
+            self.has_failed |= bool(missed)
             self._lines += [
                 "The OpenCL layer never started in this process. If OpenCL runs in a child,",
-                "debug that program itself. Otherwise the loader may have no layer support:",
-                "put a current libOpenCL.so.1 first in LD_LIBRARY_PATH.",
+                "debug that program itself, or have its script start it with `exec`.",
+                "Otherwise the loader may have no layer support: put a current libOpenCL.so.1",
+                "first in LD_LIBRARY_PATH.",
             ]
 
     # Breakpoints.
