@@ -23,7 +23,11 @@ def files_to_read(trees: Trees, records: Records, checksum: bool) -> Iterator[tu
             if entry.is_folder or (record and not checksum and record.still_matches(side, entry)):
                 continue
             rivals = (rival for rival in (record, other.file(key)) if rival and not rival.is_folder)
-            if key not in other.obstacles and any(rival.size == entry.size for rival in rivals):
+            may_be_equal = any(rival.size == entry.size for rival in rivals)
+            if side is Side.HANDHELD and record and not record.handheld_times:
+                # An open log may be listed as shorter than it was when it was last read.
+                may_be_equal |= entry.size < record.size
+            if key not in other.obstacles and may_be_equal:
                 yield side, key
         yield from ((side, key) for key in possibly_renamed(trees, records, side))
         if not checksum:

@@ -8,6 +8,7 @@ from functools import partial
 
 import pytest
 
+from syncd.handheld import listing
 from syncd.sync import disk
 from tests.sync.pair import reasons, tree, write
 
@@ -89,6 +90,22 @@ async def test_only_a_pull_reads_a_log_that_a_program_keeps_open(pair):
     pair.unit.options.open_logs = ()
     assert (await pair.sync()).ok
     assert pair.both() == {"log": "13"}
+
+
+async def test_a_log_whose_listing_lags_is_pulled_once_for_each_change(pair, monkeypatch):
+    find_all, first_seen = listing.find_all, {}
+
+    async def lagging(*arguments, **options):
+        return [first_seen.setdefault(e.path, e) for e in await find_all(*arguments, **options)]
+
+    write(pair.there, {"log": "1"})
+    await pair.sync(mode="pull")
+    monkeypatch.setattr(listing, "find_all", lagging)
+    pair.unit.options.open_logs = (f"{pair.remote}/log",)
+    await pair.sync(mode="pull", checksum=True)
+    write(pair.there, {"log": "12"})
+    assert [len((await pair.sync(mode="pull")).changes) for _ in range(3)] == [1, 0, 0]
+    assert pair.both() == {"log": "12"}
 
 
 async def test_a_local_file_that_is_being_written_is_not_replaced(pair):
