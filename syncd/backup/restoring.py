@@ -17,7 +17,7 @@ from syncd.backup.restore_databases import (
     size_of,
     write_database,
 )
-from syncd.backup.restore_plan import Plan, Write, make_plan, sessions_that_fit
+from syncd.backup.restore_plan import NoRoom, Plan, Write, make_plan, sessions_that_fit
 from syncd.backup.restore_selection import Selection, select, verify
 from syncd.backup.restore_undo import Undo, remove_expired, undo_folder
 from syncd.backup.snapshot import (
@@ -189,7 +189,7 @@ class _Restore:
         plan.databases = database_writes
         if plan.writes and not report.dry_run:
             await kept_parts.make_room(self._handheld.session)
-        jobs = await sessions_that_fit(self._handheld, plan, report.notes)
+        jobs = await self._sessions_that_fit(plan)
         report.unchanged_files = plan.unchanged_files
         self._total_bytes = sum(new.size + (old.size if old else 0) for new, old, *_ in plan.writes)
         self._total_bytes += sum(write.size for write in plan.databases)
@@ -206,6 +206,17 @@ class _Restore:
         # The registry comes last, so that no setting names a program that is not back yet.
         await self._restore_registry(plan)
         return plan
+
+    async def _sessions_that_fit(self, plan: Plan) -> int:
+        """A spare copy of a file that Windows holds must not keep the user's own files out."""
+        if copies := [write for write in plan.writes if write.source]:
+            try:
+                await sessions_that_fit(self._handheld, plan, [])
+            except NoRoom:
+                plan.writes = [write for write in plan.writes if not write.source]
+                for path in (on_handheld(write.file.path) for write in copies):
+                    self._report.failures.append(Failure(path, f"there is no room for {path}"))
+        return await sessions_that_fit(self._handheld, plan, self._report.notes)
 
     async def _warn_synced_pairs(self, plan: Plan) -> None:
         paths = (write.file.path for write in plan.writes)

@@ -86,6 +86,17 @@ async def test_contacts_that_do_not_reach_the_handheld_keep_their_snapshot_in_vi
     assert f"after {snapshot}, and has not been restored" in notes(await back_up(handheld, vault))
 
 
+async def test_a_copy_of_the_contacts_that_does_not_fit_keeps_no_file_out(direct, vault):
+    source, handheld = await direct(system_files=False)
+    source.write("pim.vol", bytes(3_000_000))
+    source.write("survey.txt", b"points")
+    await back_up(handheld, vault)
+    unit, handheld = await direct(system_files=True, capacity=2_000_000)
+    report = await restore_snapshot(handheld, vault)
+    assert files_in(unit.folder) == {"survey.txt": b"points"}
+    assert "no room" in messages(report) and "Keep " in report.failures[-1].advice
+
+
 async def test_an_open_log_is_saved_with_a_warning_and_never_replaced(direct, generation, vault):
     unit, handheld = await direct(generation, open_logs=(f"/{LOG}",))
     for content in (b"one", b"two"):
