@@ -11,6 +11,7 @@ _PREFIX_PARTS = 3
 _ANONYMOUS = "(anonymous namespace)"
 _LAMBDA = re.compile(r"\{lambda\(([^{}()]*)\)#(\d+)\}")
 _PARENTHESES = re.compile(r"\([^()]*\)")
+_ANGLES = re.compile(r"<[^<>]*>")
 _LANGUAGE_WORDS = re.compile(r"\b(const|operator)\b|\w+::(?!\{|operator)")
 # Numbers, built-in types and the like, which do not name what a kernel computes.
 _PLAIN_WORD = re.compile(
@@ -44,8 +45,18 @@ def short_names(names: Iterable[str]) -> dict[str, str]:
 
 def function_name(name: str) -> str:
     """The name without its return type, namespaces, template arguments and parameters."""
-    head = re.split(r"[<(]", name.replace(_ANONYMOUS, ""), maxsplit=1)[0]
+    # The return type may be a template too.
+    bare = _collapse(_ANGLES, _collapse(_PARENTHESES, name.replace(_ANONYMOUS, ""), "\0"), "")
+    head = re.split(r"[<(\0]", bare, maxsplit=1)[0]
     return re.split(r"::| ", head)[-1] or name
+
+
+def _collapse(group: re.Pattern[str], text: str, replacement: str) -> str:
+    """Replace nested groups, from the innermost outwards."""
+    replaced = 1
+    while replaced:
+        text, replaced = group.subn(replacement, text)
+    return text
 
 
 def _short_function(function: str, functions: Iterable[str]) -> str:
@@ -62,10 +73,8 @@ def _short_function(function: str, functions: Iterable[str]) -> str:
 
 def _template_words(name: str, function: str) -> dict[str, None]:
     """The words of the template arguments, in order."""
-    text, removed = name.replace(f"{_ANONYMOUS}::", "").partition(function)[2], 1
-    text = _LAMBDA.sub(r"{lambda\2 \1}", text)
-    while removed:
-        text, removed = _PARENTHESES.subn("", text)
+    text = name.replace(f"{_ANONYMOUS}::", "").partition(function)[2]
+    text = _collapse(_PARENTHESES, _LAMBDA.sub(r"{lambda\2 \1}", text), "")
     return dict.fromkeys(re.findall(r"(?:unsigned )?\w+", _LANGUAGE_WORDS.sub(" ", text)))
 
 

@@ -122,9 +122,34 @@ def test_an_ordinary_breakpoint_bad_commands_and_a_crash(debugged, c_program):
         "there is no buffer 2",
         "'real' is not an OpenCL type",
         "buffer 1 has 4,096 elements",
-        "cannot write missing/file",
+        "missing/file: No such file",
     ):
         assert expected in out
+
+
+@pytest.mark.parametrize("language", ["auto", "fortran"])
+def test_a_pointer_into_an_allocation_in_any_language(debugged, c_program, tmp_path, language):
+    (tmp_path / "inner").mkdir()
+    code, out = debugged(
+        [c_program("awkward"), "svm"],
+        "ocl break kernel twice",
+        "run",
+        f"set language {language}",
+        "cd inner",
+        "ocl save data ~data.npy",
+        "ocl print 1[511:513]",
+        "show language",
+    )
+    assert code == 0 and "data = buffer 1 at byte 2048" in out and "[ 0 21]" in out
+    assert f'language is "{language}' in out
+    assert np.load(tmp_path / "inner" / "~data.npy").tolist() == [21] * 512
+
+
+def test_no_thread_releases_a_buffer_while_it_is_read(debugged, c_program, monkeypatch):
+    monkeypatch.setenv("MALLOC_PERTURB_", "165")
+    commands = "ocl break kernel twice", "run", "ocl print 2[0]", "continue"
+    code, out = debugged([c_program("awkward"), "released"], *commands)
+    assert code == 0 and "buffer 2: 1 x int" in out
 
 
 def test_a_failed_command_fails_the_batch(debugged):

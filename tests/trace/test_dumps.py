@@ -81,6 +81,23 @@ def test_a_cancelled_launch_ends_as_it_would_untraced(traced, c_program):
     assert "the work was cancelled" in run.err
 
 
+@pytest.mark.parametrize("case", ["refused", "bad-option"])
+def test_a_call_that_the_driver_refuses_has_no_other_effect(traced, c_program, case):
+    command = c_program("awkward"), case
+    run = traced(*command, dump=["twice"])
+    assert (run.report["exit_code"], run.out) == (0, subprocess.check_output(command, text=True))
+
+
+@pytest.mark.parametrize("case", ["retried", "linked"])
+def test_refused_launches_use_up_no_limit(traced, c_program, case):
+    run = traced(c_program("awkward"), case, dump=["twice"], dump_max_size="64K")
+    assert (run.code, run.out) == (0, "42 1\n")
+    assert {name: set(array) for name, array in dumped().items()} == {
+        "twice-1-0-data-before": {21},
+        "twice-1-0-data-after": {42},
+    }
+
+
 def test_an_earlier_runs_files_are_pointed_out(traced, c_program):
     assert "earlier run" not in traced(c_program("counts"), dump=["twice"]).err
     run = traced(c_program("counts"), dump=["twice:1"])
@@ -113,6 +130,7 @@ def test_a_launch_that_never_came_is_a_failure(traced, c_program):
         ({"dump": ["../add"]}, "not a kernel's name"),
         ({"dump": ["add"] * 65}, "at most 64"),
         ({"dump": ["add"], "dump_folder": Path("/dev/null/dumps")}, "is not a folder"),
+        ({"dump": ["add"], "dump_folder": Path("d\udcff")}, "not UTF-8"),
     ],
 )
 def test_bad_requests_are_refused_before_the_run(traced, tmp_path, options, words):

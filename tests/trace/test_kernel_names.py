@@ -25,6 +25,11 @@ def test_pytorchs_names_become_short_and_stay_different():
     }
 
 
+def test_a_return_type_is_not_taken_for_the_function():
+    name = f"std::enable_if<!(false), void>::type gemvx::kernel<int, Strided<float> >{PARAMETERS}"
+    assert short_names([name])[name] == "kernel<Strided>"
+
+
 @pytest.mark.parametrize(
     "names",
     [

@@ -31,6 +31,8 @@ def test_clean_under_sanitizers(trace_environment, c_program, tmp_path, sanitize
         "OPENCL_LAYERS": str(layer),
         "SYNCD_TRACE_RECORDS": str(records),
         "SYNCD_TRACE_RULES": str(tmp_path / "rules"),
+        # GCC 13 and older can misread a thread's storage, and crash in the search for leaks.
+        "ASAN_OPTIONS": "intercept_tls_get_addr=0",
         "LSAN_OPTIONS": f"suppressions={tmp_path / 'leaks'}:print_suppressions=0",
     }
     for name in programs:

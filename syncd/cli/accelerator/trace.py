@@ -13,7 +13,7 @@ import typer
 
 from syncd.cli.output import note
 from syncd.errors import InvalidInput
-from syncd.text import format_size, parse_size
+from syncd.text import format_size, parse_size, well_formed
 
 if TYPE_CHECKING:
     from syncd.trace.dumps import DumpRequest
@@ -114,6 +114,8 @@ def _dump_request(launches: list[str], folder: Path, max_size: str) -> "DumpRequ
 
     if len(launches) > MAX_RULES:
         raise InvalidInput(f"--dump can be given at most {MAX_RULES} times")
+    if well_formed(str(folder)) != str(folder):
+        raise InvalidInput(f"cannot write dumps in {folder}: its name is not UTF-8")
     existing = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
     if not existing.is_dir():
         raise InvalidInput(f"cannot write dumps in {folder}: {existing} is not a folder")

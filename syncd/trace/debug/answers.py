@@ -151,7 +151,7 @@ class Answers:
     def _on_save(self, words: list[str], snapshot: Any) -> tuple[int, int, int]:
         if len(words) not in (2, 3):
             raise InvalidInput("usage: ocl save ID FILE [TYPE]")
-        return self._start_read(snapshot, words[0], words[2:], Path(words[1]).expanduser())
+        return self._start_read(snapshot, words[0], words[2:], Path(words[1]))
 
     def _start_read(
         self, snapshot: Any, buffer: str, types: list[str], file: Path | None

@@ -34,11 +34,12 @@ class Selection:
     first: int
     count: int
     file: Path | None = None
+    offset: int = 0  # The byte at which element 0 lies.
 
     @property
     def byte_range(self) -> tuple[int, int]:
         size = self.element.size if self.element else 1
-        return self.first * size, self.count * size
+        return self.offset + self.first * size, self.count * size
 
 
 def select(snapshot: Snapshot, text: str, type_name: str | None, file: Path | None) -> Selection:
@@ -46,18 +47,19 @@ def select(snapshot: Snapshot, text: str, type_name: str | None, file: Path | No
     if not found:
         raise InvalidInput(f"{text!r} is not a buffer", "Write it like 3, 3[7] or 3[100:120].")
     name, start, colon, end = found.groups("")
-    buffer = _find_buffer(snapshot, name)
+    buffer, offset = _find_buffer(snapshot, name)
     if buffer.kind == MemoryKind.IMAGE:
         raise NotSupported(f"buffer {buffer.id} is an image or a pipe, which cannot be read")
     element = _parse_type(type_name) if type_name else snapshot.parameter_of(buffer).element
-    if element and buffer.size % element.size and not type_name:
+    size = buffer.size - offset
+    if element and size % element.size and not type_name:
         element = None
-    total = buffer.size // (element.size if element else 1)
+    total = size // (element.size if element else 1)
     first = int(start or 0)
     last = min(first + 1 if start and not colon else int(end or total), total)
     if first >= last:
         raise InvalidInput(f"{text} is empty: buffer {buffer.id} has {count_of(total, 'element')}")
-    selection = Selection(buffer, element, first, last - first, file)
+    selection = Selection(buffer, element, first, last - first, file, offset)
     if not file and selection.byte_range[1] > _MAX_PRINTED_BYTES:
         raise InvalidInput(
             f"at most {format_size(_MAX_PRINTED_BYTES)} can be printed",
@@ -92,18 +94,19 @@ def finish_read(
     return [*lines, f"Saved to {selection.file}"]
 
 
-def _find_buffer(snapshot: Snapshot, name: str) -> LiveBuffer:
+def _find_buffer(snapshot: Snapshot, name: str) -> tuple[LiveBuffer, int]:
+    """Also gives the offset in it that a parameter points to."""
+    number = offset = 0
     if name.isascii() and name.isdigit():
         number = int(name)
     elif stop := snapshot.stop:
         signature = snapshot.signature(stop.definition)
-        named = {signature.parameter(at).name: each.id for at, each in enumerate(stop.arguments)}
-        number = named.get(name, 0)
-    else:
-        number = 0
+        for position, argument in enumerate(stop.arguments):
+            if signature.parameter(position).name == name:
+                number, offset = argument.id, argument.offset
     for buffer in snapshot.buffers:
         if buffer.id == number:
-            return buffer
+            return buffer, offset
     released = 0 < number <= snapshot.last_id
     problem = f"buffer {name} has been released" if released else f"there is no buffer {name}"
     raise InvalidInput(problem, "`ocl buffers` lists them.")
@@ -118,7 +121,8 @@ def _parse_type(name: str) -> Element:
 
 def _describe(selection: Selection, values: arrays.Array) -> str:
     name = selection.element.name if selection.element else "byte"
-    text = f"buffer {selection.buffer.id}: {selection.count:,} x {name}"
+    text = f"buffer {selection.buffer.id}" + f" at byte {selection.offset}" * (selection.offset > 0)
+    text += f": {selection.count:,} x {name}"
     text += f" from element {selection.first:,}" * (selection.first > 0)
     text += f", min {np.fmin.reduce(values, None)!s}, max {np.fmax.reduce(values, None)!s}"
     if (nans := arrays.count_nans(values)) is not None:

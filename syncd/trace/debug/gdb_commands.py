@@ -11,6 +11,7 @@ import json
 import os
 import socket
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import gdb
@@ -35,6 +36,17 @@ def _ask(request: str, **arguments: Any) -> Any:
     return reply["result"]
 
 
+@contextmanager
+def _in_c() -> Iterator[None]:
+    """gdb indexes pointers and passes arguments by the rules of the selected frame's language."""
+    language = gdb.parameter("language")
+    gdb.execute("set language c", to_string=True)
+    try:
+        yield
+    finally:
+        gdb.execute(f"set language {language}", to_string=True)
+
+
 def _layer(name: str) -> gdb.Value | None:
     symbol = gdb.lookup_global_symbol(name) if gdb.selected_inferior().pid else None
     return symbol.value() if symbol else None
@@ -55,7 +67,7 @@ def _linked(node: gdb.Value) -> Iterator[gdb.Value]:
 
 
 def _argument(argument: gdb.Value) -> dict[str, Any]:
-    fields, value = _numbers(argument, "is_set has_value size id"), argument["value"]
+    fields, value = _numbers(argument, "is_set has_value size id offset"), argument["value"]
     size = fields["size"] if fields["size"] <= value.type.sizeof else 0
     return dict(fields, value=[int(value[index]) for index in range(size)])
 
@@ -75,6 +87,7 @@ def _stop_point() -> dict[str, Any] | None:
     return fields
 
 
+@_in_c()
 def _snapshot(with_buffers: bool = True) -> dict[str, Any] | None:
     """Read what debug/snapshot.py describes. The layer's lists have the newest first."""
     inspector = _layer("syncd_inspector")
@@ -180,11 +193,15 @@ def _set_breakpoint(words: list[str]) -> None:
 
 
 def _read_buffer(request: str, words: list[str]) -> None:
+    if request == "save" and len(words) > 1:
+        # gdb's `cd` does not move syncctl. Path.expanduser would raise for a name like ~out.
+        words[1] = os.path.abspath(os.path.expanduser(words[1]))  # noqa: PTH100, PTH111
     address, offset, size = _ask(request, words=words, snapshot=_snapshot())
     read = _layer("syncd_read_buffer")
     assert read is not None
     try:
-        result: int | str = int(read(gdb.Value(address), gdb.Value(offset), gdb.Value(size)))
+        with _in_c():
+            result: int | str = int(read(gdb.Value(address), gdb.Value(offset), gdb.Value(size)))
     except gdb.error as error:
         result = str(error)
     _ask("finish_read", result=result, limit=gdb.parameter("print elements"))

@@ -49,13 +49,14 @@ class SetArgument(BaseModel):
     has_value: bool
     size: int
     id: int
+    offset: int  # Of a pointer into shared virtual memory.
     value: list[int]
 
     def format(self, parameter: Parameter) -> str:
         if not self.is_set:
             return "not set"
         if self.id:
-            return f"buffer {self.id}"
+            return f"buffer {self.id}" + f" at byte {self.offset}" * (self.offset > 0)
         return format_scalar(parameter, self.size, bytes(self.value) if self.has_value else None)
 
 

@@ -4,12 +4,10 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <time.h>
 #include <unistd.h>
 
 #include "opencl_inspect.h"
 
-enum { POLL_NS = 1000 * 1000, WAIT_SECONDS = 5, SLOWEST_BYTES_PER_SECOND = 1 << 26 };
 enum { MAX_QUEUES = 256 };
 /* The results of a read besides OpenCL's errors. debug/buffers.py has the same numbers. */
 enum { READ_DONE, READ_EARLY, READ_TIMED_OUT, READ_NO_ROOM };
@@ -31,12 +29,7 @@ EXPORTED __attribute__((noinline)) void syncd_stop(void) {
     __asm__ volatile("nop" ::: "memory");
 }
 
-static void pause_briefly(void) {
-    nanosleep(&(struct timespec){.tv_nsec = POLL_NS}, NULL);
-}
-
-/* gdb resumes every thread for a read, so the program's threads wait here until it is done. */
-static void wait_for_read(void) {
+void wait_for_read(void) {
     while (is_reading)
         pause_briefly();
 }
@@ -143,25 +136,11 @@ cl_int launch_with_stops(const struct launch *launch, EVENTS) {
     return status;
 }
 
-/* Polls, because a wait could last for ever. Positive if the command is still not complete. */
-static cl_int await_event(handle queue, handle event, uint64_t deadline) {
-    cl_int state = 1;
-    DRIVER_AS(handle_function, clFlush)(queue);
-    while (ASK(clGetEventInfo, event, CL_EVENT_COMMAND_EXECUTION_STATUS, state) &&
-           state > CL_COMPLETE && host_time() < deadline)
-        pause_briefly();
-    return state;
-}
-
-static uint64_t seconds_from_now(uint64_t seconds) {
-    return host_time() + seconds * 1000 * 1000 * 1000;
-}
-
 /* Lets the work that is already enqueued finish, so that a read shows what the next kernel sees. */
 static bool finish_queues(handle context, handle *device) {
     handle queues[MAX_QUEUES], markers[MAX_QUEUES] = {0};
     size_t count = 0;
-    uint64_t deadline = seconds_from_now(WAIT_SECONDS);
+    uint64_t deadline = deadline_for(0);
     /* gdb may have interrupted this very thread while it held the lock. */
     while (pthread_mutex_trylock(&syncd_inspector.lock))
         if (pause_briefly(), host_time() > deadline)
@@ -207,7 +186,8 @@ static cl_int read_into_file(const struct object *memory, size_t offset, size_t 
     cl_int status;
     struct chain chain = {.queue =
                               DRIVER(clCreateCommandQueue)(memory->context, *devices, 0, &status)};
-    status = status ?: read_back(&chain, memory, offset, size, host) ?: await_event(chain.queue, chain.last, seconds_from_now(WAIT_SECONDS + size / SLOWEST_BYTES_PER_SECOND));
+    status = status ?: read_back(&chain, memory, offset, size, host);
+    status = status ?: await_event(chain.queue, chain.last, deadline_for(size));
     release_chain(&chain);
     /* The driver may still write to the mapping, and releasing the queue could wait for that. */
     if (status > CL_COMPLETE)

@@ -21,6 +21,14 @@ struct copy {
     struct record *record;
 };
 
+/* The copies of one launch's buffers, and their part of the file. */
+struct dump {
+    struct copy *copies;
+    size_t count;
+    uint64_t number, start, end;
+    bool is_being_read;
+};
+
 /* The program gets the event of our last read in place of the kernel's, so that its next commands
  * cannot change a buffer before we have read it. Neither event is ever released. */
 static struct {
@@ -56,56 +64,74 @@ static size_t padded(size_t size) {
     return (size + FLAG_BYTES - 1) / FLAG_BYTES * FLAG_BYTES;
 }
 
-/* Returns why there is no room, or NULL. `end` is the size of file that the copies need. */
-static const char *allocate(struct copy *copies, size_t count, uint64_t *end) {
+/* Returns why there is no room, or NULL. */
+static const char *allocate(struct dump *dump) {
     struct rules *rules = syncd_inspector.rules;
     uint64_t size = 0;
-    for (size_t index = 0; index < count; index++)
-        size += FLAG_BYTES + 2 * padded(copies[index].size);
+    for (size_t index = 0; index < dump->count; index++)
+        size += FLAG_BYTES + 2 * padded(dump->copies[index].size);
     if (rules->dumped_launches++ >= MAX_LAUNCHES)
         return "launches";
-    uint64_t start = atomic_fetch_add(&rules->used, size);
-    if ((*end = start + size) > rules->capacity)
+    uint64_t start = dump->start = atomic_fetch_add(&rules->used, size);
+    if ((dump->end = start + size) > rules->capacity)
         return "size";
     int saved_errno = errno, file = open(syncd_inspector.path, O_RDWR | O_CLOEXEC);
     bool has_room = file >= 0 && (!size || !posix_fallocate(file, start, size));
     close(file);
     errno = saved_errno;
-    for (size_t index = 0; index < count; index++) {
-        copies[index].place = (char *)rules + start;
-        start += FLAG_BYTES + 2 * padded(copies[index].size);
+    for (struct copy *copy = dump->copies; copy < dump->copies + dump->count; copy++) {
+        copy->place = (char *)rules + start;
+        start += FLAG_BYTES + 2 * padded(copy->size);
     }
     return has_room ? NULL : "disk";
 }
 
-/* A second read sets the side's flag, so that it is right even if the kernel crashes the process.
- */
-static void read_side(struct chain *chain, struct copy *copies, size_t count, int side) {
-    if (!count)
+/* For a refused launch. The space comes back only if no other thread has taken more since. */
+static void deallocate(struct dump *dump) {
+    syncd_inspector.rules->dumped_launches--;
+    if (!dump->is_being_read)
+        atomic_compare_exchange_strong(&syncd_inspector.rules->used, &dump->end, dump->start);
+}
+
+/* A second read sets the side's flag, which is then right even if the kernel crashes. */
+static void read_side(struct chain *chain, const struct dump *dump, int side) {
+    if (!dump->count)
         return;
     struct object flag = {.kind = OBJECT_BUFFER};
-    cl_int status;
+    cl_int flag_status;
     flag.handle = DRIVER_AS(create_buffer, clCreateBuffer)(
-        copies->memory.context, CL_MEM_COPY_HOST_PTR, 1, &(char){1}, &status);
-    for (struct copy *copy = copies; copy < copies + count; copy++) {
+        dump->copies->memory.context, CL_MEM_COPY_HOST_PTR, 1, &(char){1}, &flag_status);
+    for (struct copy *copy = dump->copies; copy < dump->copies + dump->count; copy++) {
         char *data = copy->place + FLAG_BYTES + side * padded(copy->size);
-        copy->record->status = copy->record->status ?: status ?: read_back(chain, &copy->memory, copy->offset, copy->size, data) ?: read_back(chain, &flag, 0, 1, copy->place + side);
+        cl_int status = copy->record->status ?: flag_status;
+        status = status ?: read_back(chain, &copy->memory, copy->offset, copy->size, data);
+        copy->record->status = status ?: read_back(chain, &flag, 0, 1, copy->place + side);
     }
     if (flag.handle)
         DRIVER_AS(handle_function, clReleaseMemObject)(flag.handle);
 }
 
-static cl_int launch_between_reads(const struct launch *launch, struct copy *copies, size_t count,
-                                   EVENTS) {
+static cl_int launch_between_reads(const struct launch *launch, struct dump *dump, EVENTS) {
     struct chain chain = {launch->queue, wait_count, wait_list, NULL};
     handle of_kernel = NULL;
-    read_side(&chain, copies, count, SIDE_BEFORE);
+    for (struct copy *copy = dump->copies; copy < dump->copies + dump->count; copy++) {
+        memset(copy->place, 0, FLAG_BYTES); /* A refused launch may have had this place. */
+        copy->record =
+            APPEND(KIND_DUMP, .a = copy->position, .b = copy->place - (char *)syncd_inspector.rules,
+                   .c = copy->size, .d = dump->number);
+    }
+    read_side(&chain, dump, SIDE_BEFORE);
     cl_int status = enqueue_launch(launch, IN_CHAIN(&chain, of_kernel));
+    /* After a refusal the program may free its memory at once, so our reads must end first. */
+    if (status != CL_SUCCESS && chain.last) {
+        uint64_t deadline = has_user_events ? deadline_for(dump->end - dump->start) : UINT64_MAX;
+        dump->is_being_read = await_event(chain.queue, chain.last, deadline) > CL_COMPLETE;
+    }
     release_chain(&chain);
     if (status != CL_SUCCESS)
         return status;
     chain = (struct chain){launch->queue, 1, &of_kernel, NULL};
-    read_side(&chain, copies, count, SIDE_AFTER);
+    read_side(&chain, dump, SIDE_AFTER);
     if (!event) {
         release_chain(&chain);
         release_own_event(of_kernel);
@@ -129,29 +155,26 @@ static struct copy *list_copies(const struct object *kernel, size_t *count) {
 }
 
 cl_int launch_with_dumps(const struct launch *launch, EVENTS) {
-    size_t count = 0;
     pthread_mutex_lock(&syncd_inspector.lock);
     struct object *kernel = find_object(launch->kernel);
     const char *name = kernel && kernel->kind == OBJECT_KERNEL ? kernel->definition->name : NULL;
     struct rule *counter = name ? find_rule(name, true, 0) : NULL;
-    uint64_t number = counter ? ++counter->launches : 0, end = 0;
-    bool is_wanted = counter && find_rule(name, false, number) && is_recording();
-    struct copy *copies = is_wanted ? list_copies(kernel, &count) : NULL;
+    struct dump dump = {.number = counter ? ++counter->launches : 0};
+    if (counter && find_rule(name, false, dump.number) && is_recording())
+        dump.copies = list_copies(kernel, &dump.count);
     pthread_mutex_unlock(&syncd_inspector.lock);
 
-    const char *limit = copies ? allocate(copies, count, &end) : NULL;
-    if (limit && first_time(hash_bytes(limit, strlen(limit), WORD(name))))
-        APPEND_TEXT(KIND_DUMP, limit, .b = end, .d = number);
-    for (size_t index = 0; !limit && index < count; index++)
-        copies[index].record = APPEND(KIND_DUMP, .a = copies[index].position,
-                                      .b = copies[index].place - (char *)syncd_inspector.rules,
-                                      .c = copies[index].size, .d = number);
-    cl_int status = copies && !limit
-                        ? launch_between_reads(launch, copies, count, wait_count, wait_list, event)
+    const char *limit = dump.copies ? allocate(&dump) : NULL;
+    cl_int status = dump.copies && !limit
+                        ? launch_between_reads(launch, &dump, wait_count, wait_list, event)
                         : enqueue_launch(launch, wait_count, wait_list, event);
+    if (status == CL_SUCCESS && limit && first_time(hash_bytes(limit, strlen(limit), WORD(name))))
+        APPEND_TEXT(KIND_DUMP, limit, .b = dump.end, .d = dump.number);
+    if (status != CL_SUCCESS && dump.copies)
+        deallocate(&dump);
     /* A refused launch gives its number back, unless another thread has taken the next. */
     if (status != CL_SUCCESS && counter)
-        atomic_compare_exchange_strong(&counter->launches, &number, number - 1);
-    free(copies);
+        atomic_compare_exchange_strong(&counter->launches, &dump.number, dump.number - 1);
+    free(dump.copies);
     return status;
 }

@@ -113,6 +113,11 @@ void release_chain(struct chain *chain);
 /* Enqueues a copy to `host`. It never waits. */
 cl_int read_back(struct chain *chain, const struct object *memory, size_t offset, size_t size,
                  void *host);
+/* Polls, because a wait could last for ever. Positive if the command is still not complete. */
+cl_int await_event(handle queue, handle event, uint64_t deadline);
+/* When to give up on a read of this size. */
+uint64_t deadline_for(size_t bytes);
+void pause_briefly(void);
 
 /* opencl_inspect.c */
 cl_int enqueue_launch(const struct launch *launch, EVENTS);
@@ -124,4 +129,6 @@ handle kernel_event_for(handle event);
 
 /* opencl_debug.c */
 cl_int launch_with_stops(const struct launch *launch, EVENTS);
+/* gdb resumes every thread for a read. They wait here, so that none changes or frees the buffer. */
+void wait_for_read(void);
 void stop_at_use(const char *call, const void *first, const void *second);

@@ -1,6 +1,27 @@
 /* Copies a buffer to the host with commands that never block, since the work that they follow may
  * be waiting for a user event that the program has yet to set. */
+#include <time.h>
+
 #include "opencl_inspect.h"
+
+enum { POLL_NS = 1000 * 1000, WAIT_SECONDS = 5, SLOWEST_BYTES_PER_SECOND = 1 << 26 };
+
+void pause_briefly(void) {
+    nanosleep(&(struct timespec){.tv_nsec = POLL_NS}, NULL);
+}
+
+uint64_t deadline_for(size_t bytes) {
+    return host_time() + (WAIT_SECONDS + bytes / SLOWEST_BYTES_PER_SECOND) * 1000 * 1000 * 1000;
+}
+
+cl_int await_event(handle queue, handle event, uint64_t deadline) {
+    cl_int state = 1;
+    DRIVER_AS(handle_function, clFlush)(queue);
+    while (ASK(clGetEventInfo, event, CL_EVENT_COMMAND_EXECUTION_STATUS, state) &&
+           state > CL_COMPLETE && host_time() < deadline)
+        pause_briefly();
+    return state;
+}
 
 cl_int extend_chain(struct chain *chain, cl_int status, const handle *event) {
     if (status == CL_SUCCESS) {
