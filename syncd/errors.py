@@ -108,7 +108,7 @@ class AmbiguousDevice(SyncdError):
     """Several connected devices match."""
 
     exit_code = 4
-    default_advice = "Name one by its number, with -d or SYNCCTL_DEVICE."
+    default_advice = "Name one by its number: with -d, unless the command takes it as an argument."
 
 
 class PasswordRequired(SyncdError):

@@ -21,7 +21,6 @@ from syncd.backup.restore_plan import NoRoom, Plan, Write, make_plan, sessions_t
 from syncd.backup.restore_selection import Selection, select, verify
 from syncd.backup.restore_undo import Undo, remove_expired, undo_folder
 from syncd.backup.snapshot import (
-    CONTACTS_FILE,
     RunningDigest,
     SavedDevice,
     Snapshot,
@@ -35,6 +34,7 @@ from syncd.handheld.databases import Databases
 from syncd.handheld.device import Handheld
 from syncd.handheld.files import FileChanged, Files
 from syncd.handheld.report import Failure, OnProgress, Progress, recorded
+from syncd.handheld.system_files import CONTACTS_FILE
 from syncd.sync.restored import force_merge
 from syncd.text import count_of
 from syncd.wince.win32 import Attribute

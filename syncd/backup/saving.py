@@ -15,7 +15,6 @@ from syncd.backup.history import Marks, last_snapshot, leave_marker, wiped_since
 from syncd.backup.restore_undo import remove_expired
 from syncd.backup.scanning import saved_as, scan
 from syncd.backup.snapshot import (
-    CONTACTS_FILE,
     REGISTRY,
     Manifest,
     SavedDatabase,
@@ -36,7 +35,7 @@ from syncd.handheld.listing import Entry
 from syncd.handheld.reading import torn_note
 from syncd.handheld.report import Failure, OnProgress, recorded
 from syncd.handheld.status import is_card
-from syncd.handheld.system_files import NETWORK, is_network_folder
+from syncd.handheld.system_files import CONTACTS_FILE, NETWORK, is_network_folder
 from syncd.sync.excludes import Excludes
 from syncd.sync.names import key_of, lineage, parent_of
 from syncd.text import count_of, printable

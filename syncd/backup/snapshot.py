@@ -27,7 +27,7 @@ from syncd.formats import check_version
 from syncd.handheld import local, names
 from syncd.handheld.listing import Entry
 from syncd.handheld.reading import OnData
-from syncd.handheld.system_files import is_always_open
+from syncd.handheld.system_files import CONTACTS_FILE, is_always_open
 from syncd.models import HandheldInfo
 from syncd.sync.names import is_own, parent_of
 from syncd.text import format_size
@@ -43,7 +43,6 @@ MAX_DOCUMENT_BYTES = 256 * 2**20
 
 _NAME = "[0-9]{4}-[0-9]{2}-[0-9]{2}T[0-9]{6}Z"
 # Contacts and the calendar on Windows Mobile. It can be read, but Windows never closes it.
-CONTACTS_FILE = names.fold(r"\pim.vol")
 
 
 class DamagedSnapshot(InvalidInput):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from syncd.errors import SyncdError
-from syncd.handheld import system_files
+from syncd.handheld import names, system_files
 from syncd.handheld.journal import Journal
 from syncd.handheld.session import Session
 from syncd.wince.rapi import calls
@@ -49,7 +49,11 @@ async def read_file(
             return ReadResult(total, False)
     except CallFailed as failure:
         started = handle is not None or (journal and journal.size)
-        if not shared or started or failure.code != Error.SHARING_VIOLATION:
+        if failure.code != Error.SHARING_VIOLATION:
+            raise
+        if names.fold(path) == system_files.CONTACTS_FILE:
+            failure.advice = "Windows keeps it open. Copy it with `syncctl pull`, or exclude it."
+        if not shared or started:
             raise
     return ReadResult(await read_from(session, path, 0, on_data), True)
 

@@ -56,6 +56,8 @@ async def wait(
 ) -> None:
     """Wait for a device (any, if none is named), and print its path.
 
+    A name must be given in full, since a part could match another device than the awaited one.
+
     Example: syncctl wait --kind handheld --state ready --timeout 60
     """
     if gone and state:

@@ -23,6 +23,7 @@ from syncd.cli.output import note, print_json, print_line, print_table
 from syncd.cli.progress import progress_bar
 from syncd.handheld.registry import FLUSH_ADVICE
 from syncd.handheld.report import Failure, OnProgress
+from syncd.models import Generation, HandheldInfo
 from syncd.text import count_of, format_size
 
 RegistryOption = Annotated[
@@ -141,7 +142,7 @@ async def restore(
     if as_json:
         print_json(report)
     else:
-        _show_restore(report)
+        _show_restore(report, handheld.info)
     finish(report.failures)
 
 
@@ -205,7 +206,7 @@ def _ask_to_go_on(warning: str) -> None:
         raise DifferentModel("nothing was restored", "")
 
 
-def _show_restore(report: RestoreReport) -> None:
+def _show_restore(report: RestoreReport, device: HandheldInfo) -> None:
     _print_notes(report.notes)
     if report.dry_run:
         rows = [(one.action + " newer" * one.newer, _subject(one)) for one in report.changes]
@@ -225,11 +226,14 @@ def _show_restore(report: RestoreReport) -> None:
         note("Each replace-records needs a yes on a terminal, or --replace-databases.")
     if report.undo:
         newer = sum(change.newer for change in report.changes)
+        # A legacy handheld gets a new id each time it docks.
+        which = device.name if device.generation == Generation.LEGACY else device.id
+        undo = shlex.join(["syncctl", "restore", "-d", which or device.label, str(report.undo)])
         note(
             "What it replaced"
             + (f", including {count_of(newer, 'newer file')}," if newer else "")
             + f" is kept for {RETENTION.days} days. "
-            + f"To put that back: syncctl restore {shlex.quote(str(report.undo))}"
+            + f"To put that back: {undo}"
             + " --replace-databases" * replaces_records
         )
     if keys and not report.dry_run:

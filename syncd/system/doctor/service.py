@@ -117,9 +117,11 @@ def _judge_daemon(daemon: DaemonInfo) -> Iterator[Finding]:
             remedy = f"`busctl status {trouble.source}` names its owner; stop that, restart syncd."
             yield warning("name-taken", trouble.message, remedy).about("bus", trouble.source)
         elif trouble.kind in ("history", "state"):
-            message = f"{trouble.source}: {trouble.message}"
-            remedy = "Check that its disk has room, and that the daemon's user can write there."
-            yield warning("state-folder", message, remedy).about("service", trouble.source)
+            remedy = (
+                "Remove a damaged file, and restart syncd. Otherwise check that the disk has room, "
+                "and that the daemon's user can write there."
+            )
+            yield warning("state-folder", trouble.message, remedy).about("service", trouble.source)
 
 
 def _judge_rights(rights: dict[str, bool]) -> Iterator[Finding]:
