@@ -29,7 +29,7 @@ def pytorch_with_a_gpu():
 def test_training_step(report, tmp_path):
     summary = tmp_path / "report.json"
     commands = [TRAIN, (*TRAIN, "profile"), (SYNCCTL, "trace", "--report", summary, "--", *TRAIN)]
-    rounds = [[seconds_each(*command) for command in commands] for _ in range(3)]
+    rounds = [[seconds_each(*command) for command in commands] for _ in range(5)]
     plain, profiled, traced = map(statistics.median, zip(*rounds, strict=True))
     found = json.loads(summary.read_text())
     [steps] = [each for each in found["ranges"] if each["name"] == "step"]

@@ -129,7 +129,10 @@ static void CUPTIAPI on_event(void *unused, CUpti_CallbackDomain domain, CUpti_C
                               const void *details) {
     (void)unused;
     if (domain == CUPTI_CB_DOMAIN_RESOURCE) {
-        forget_layouts();
+        if (id == CUPTI_CBID_RESOURCE_STREAM_DESTROY_STARTING)
+            forget_streams();
+        else
+            forget_layouts();
         return;
     }
     struct caller *thread = &this_thread;
@@ -173,6 +176,8 @@ static CUptiResult subscribe(void) {
                ?: start_activity()
                ?: cuptiEnableCallback(1, subscriber, CUPTI_CB_DOMAIN_RESOURCE,
                                       CUPTI_CBID_RESOURCE_MODULE_UNLOAD_STARTING)
+               ?: cuptiEnableCallback(1, subscriber, CUPTI_CB_DOMAIN_RESOURCE,
+                                      CUPTI_CBID_RESOURCE_STREAM_DESTROY_STARTING)
                ?: cuptiEnableDomain(1, subscriber, CUPTI_CB_DOMAIN_DRIVER_API)
                ?: cuptiEnableDomain(1, subscriber, CUPTI_CB_DOMAIN_RUNTIME_API)
                /* It is never recorded, and programs call it after each launch. */

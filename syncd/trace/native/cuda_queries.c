@@ -1,6 +1,6 @@
 /* Calls that only ask which device, context or kernel is meant. PyTorch makes 5,000 of them in a
- * training step of 300 launches, and CUPTI's callbacks for them alone slow it by a fifth. So only
- * a process's first ones are recorded, and then their callbacks are switched off. */
+ * training step of 300 launches, and recording them slows it by a third. So only a
+ * process's first ones are recorded, and then their callbacks are switched off. */
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>

@@ -16,6 +16,7 @@ enum { MAX_POINTER_TABLE_BYTES = 16384 };
 
 /* Work that is captured into a graph does not run until the graph is launched. */
 static _Atomic int captures;
+static _Atomic uint64_t destroyed_streams;
 
 struct record *begin_part(const struct step *step, enum kind kind, struct record *fields) {
     fields->call = step->call->call;
@@ -41,14 +42,30 @@ static void describe_device(uint32_t device) {
                 .c = hash_bytes(&uuid, sizeof uuid, 0), .d = 1);
 }
 
-uint64_t queue_for(const struct step *step, CUstream stream) {
+static uint64_t query_queue(const struct step *step, CUstream stream, bool per_thread) {
     uint32_t device = 0, number = 0;
-    bool per_thread = step->traits & TRAIT_PER_THREAD_STREAM;
     if (!step->data->context || cuptiGetDeviceId(step->data->context, &device) ||
         cuptiGetStreamIdEx(step->data->context, stream, per_thread, &number))
         return UINT64_MAX;
     describe_device(device);
     return queue_of_stream(device, number);
+}
+
+void forget_streams(void) {
+    destroyed_streams++;
+}
+
+/* Asking CUPTI takes 0.3 us, and a thread mostly keeps to one stream. */
+uint64_t queue_for(const struct step *step, CUstream stream) {
+    static _Thread_local uint64_t last_identity[4], last_queue;
+    bool per_thread = step->traits & TRAIT_PER_THREAD_STREAM;
+    uint64_t identity[] = {step->data->contextUid, WORD(stream), per_thread, destroyed_streams};
+    if (!last_queue || last_queue == UINT64_MAX ||
+        memcmp(identity, last_identity, sizeof identity)) {
+        memcpy(last_identity, identity, sizeof identity);
+        last_queue = query_queue(step, stream, per_thread);
+    }
+    return last_queue;
 }
 
 /* `stream` is NULL for a call that blocks. */

@@ -48,6 +48,8 @@ void end_step(const struct step *step, struct record *part, CUresult status);
 struct record *begin_part(const struct step *step, enum kind kind, struct record *fields);
 /* The handle of the stream's queue. */
 uint64_t queue_for(const struct step *step, CUstream stream);
+/* Call when a stream is destroyed, since its handle can then be reused. */
+void forget_streams(void);
 
 struct record *begin_launch(const struct step *step, CUfunction function, CUstream stream,
                             dim3 grid, dim3 block, void **arguments);
