@@ -38,11 +38,15 @@ from syncd.simulator.databases import Databases
 from syncd.sync import formats as sync_formats
 from syncd.sync.run_counts import RunCounts
 from syncd.system.links import dhcp
+from syncd.trace.debug import buffers
+from syncd.trace.debug.snapshot import LiveBuffer, MemoryKind, Snapshot
 from syncd.trace.graph import write_graph
+from syncd.trace.kernel_names import short_names
 from syncd.trace.reading import read_trace
 from syncd.trace.records import open_records
 from syncd.trace.report import make_report
 from syncd.trace.rules import parse_launches
+from syncd.trace.signatures import cuda_parameters, opencl_signature
 from syncd.trace.timeline import write_timeline
 from syncd.wince import databases, handshake
 from syncd.wince.installer_cab import program_name
@@ -308,6 +312,32 @@ def slurm_queue(data):
 def kernel_launches(data):
     rule = parse_launches(data.decode(errors="surrogateescape"))
     assert rule.kernel.encode() and rule.nth >= 0
+
+
+@target(b"""#define real float4
+typedef unsigned int count; // a comment
+kernel void k(global const real *in, global real *out, count n) {
+    int i = get_global_id(0); if (i < n) out[i] = in[i] * 2; }""")
+def kernel_source(data):
+    assert len(opencl_signature("k", ("",) * 3, data.decode(errors="replace")).parameters) == 3
+
+
+@target((ROOT / "tests/trace/samples/pytorch-kernels.txt").read_bytes())
+def kernel_names(data):
+    names = set(data.decode(errors="replace").splitlines())
+    assert len(set(short_names(names).values())) == len(names)
+    for name in names:
+        cuda_parameters(name)
+
+
+@target(b"1[2:5] float4", b"1[7]")
+def buffer_selection(data):
+    unused = dict.fromkeys(LiveBuffer.model_fields, 0)
+    buffer = LiveBuffer(**unused | {"id": 1, "kind": MemoryKind.BUFFER, "size": 1000})
+    snapshot = Snapshot(definitions={}, sources={}, buffers=[buffer], last_id=2, stop=None)
+    text, _, type_name = data.decode(errors="surrogateescape").partition(" ")
+    offset, size = buffers.select(snapshot, text, type_name, None).byte_range
+    assert 0 <= offset < offset + size <= buffer.size
 
 
 @target(b"1h30m", b"90", b"2026-03-01T14:30+01:00")
