@@ -152,6 +152,19 @@ def test_no_thread_releases_a_buffer_while_it_is_read(debugged, c_program, monke
     assert code == 0 and "buffer 2: 1 x int" in out
 
 
+def test_next_goes_on_in_the_programs_own_code(debugged, c_program):
+    commands = "ocl break kernel twice:3", "run", "next", "backtrace 1", "ocl print 4[0]"
+    code, out = debugged([c_program("counts")], *commands)
+    assert code == 0 and re.search(r"#0 +launch .*common.h", out) and "[24]" in out
+
+
+def test_a_breakpoints_commands_can_continue_at_the_prompt(trace_environment, c_program):
+    typed = ["ocl break kernel twice", "commands", "ocl print data[0]", "continue", "end", "run"]
+    command = [PROGRAMS / "syncctl", "debug", "--", c_program("counts")]
+    out = subprocess.check_output(command, input="\n".join([*typed, ""]), text=True)
+    assert re.findall(r"(?m)^\[ ?(\d+)\]", out) == ["3", "6", "12"] and "exited normally" in out
+
+
 def test_a_failed_command_fails_the_batch(debugged):
     code, out = debugged(["true"], "ocl print 1", "run")
     assert code == 1 and "layer never started" in out

@@ -38,7 +38,6 @@ class Answers:
         try:
             result = getattr(self, f"_on_{request}")(**arguments)
         except SyncdError as failure:
-            self.has_failed = True
             error = printable(f"{failure.message}. {failure.advice or ''}".strip())
         text = "".join(f"{printable(line)}\n" for line in self._lines)
         return {"serial": serial, "text": text, "result": result, "error": error}
@@ -65,6 +64,9 @@ class Answers:
                 "Otherwise the loader may have no layer support: put a current libOpenCL.so.1",
                 "first in LD_LIBRARY_PATH.",
             ]
+
+    def _on_failed(self) -> None:
+        self.has_failed = True
 
     # Breakpoints.
 

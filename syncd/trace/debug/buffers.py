@@ -58,7 +58,8 @@ def select(snapshot: Snapshot, text: str, type_name: str | None, file: Path | No
     first = int(start or 0)
     last = min(first + 1 if start and not colon else int(end or total), total)
     if first >= last:
-        raise InvalidInput(f"{text} is empty: buffer {buffer.id} has {count_of(total, 'element')}")
+        held = f"{count_of(total, 'element')} of {element.name if element else 'one byte'}"
+        raise InvalidInput(f"{text} is empty: buffer {buffer.id} has {held}")
     selection = Selection(buffer, element, first, last - first, file, offset)
     if not file and selection.byte_range[1] > _MAX_PRINTED_BYTES:
         raise InvalidInput(
@@ -112,7 +113,9 @@ def _find_buffer(snapshot: Snapshot, name: str) -> tuple[LiveBuffer, int]:
     raise InvalidInput(problem, "`ocl buffers` lists them.")
 
 
-def _parse_type(name: str) -> Element:
+def _parse_type(name: str) -> Element | None:
+    if name in ("byte", "bytes"):
+        return None
     element = parse_element(name)
     if element is None or element.name != name:
         raise InvalidInput(f"{name!r} is not an OpenCL type", "Write it like uchar, int or float4.")

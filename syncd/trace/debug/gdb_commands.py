@@ -11,7 +11,6 @@ import json
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import gdb
@@ -34,17 +33,6 @@ def _ask(request: str, **arguments: Any) -> Any:
     if reply["error"]:
         raise gdb.GdbError(reply["error"])
     return reply["result"]
-
-
-@contextmanager
-def _in_c() -> Iterator[None]:
-    """gdb indexes pointers and passes arguments by the rules of the selected frame's language."""
-    language = gdb.parameter("language")
-    gdb.execute("set language c", to_string=True)
-    try:
-        yield
-    finally:
-        gdb.execute(f"set language {language}", to_string=True)
 
 
 def _layer(name: str) -> gdb.Value | None:
@@ -81,13 +69,13 @@ def _stop_point() -> dict[str, Any] | None:
     if kernel:
         fields["definition"] = int(kernel["definition"])
         count = int(kernel["argument_count"])
-        fields["arguments"] = [_argument(kernel["arguments"][index]) for index in range(count)]
+        # In a Fortran frame, gdb refuses to index a pointer.
+        fields["arguments"] = [_argument(kernel["arguments"] + index) for index in range(count)]
         dimensions = int(point["dimensions"])
         fields["axes"] = [[int(axes[axis][at]) for at in range(3)] for axis in range(dimensions)]
     return fields
 
 
-@_in_c()
 def _snapshot(with_buffers: bool = True) -> dict[str, Any] | None:
     """Read what debug/snapshot.py describes. The layer's lists have the newest first."""
     inspector = _layer("syncd_inspector")
@@ -142,18 +130,26 @@ def _on_deleted(deleted: gdb.Breakpoint) -> None:
         _send_rules()
 
 
-def _select_callers_frame() -> None:
+def _callers_frame() -> gdb.Frame | None:
+    """The innermost frame that is not the layer's, the loader's or the C++ bindings'."""
     frame: gdb.Frame | None = gdb.newest_frame()
     layer = gdb.solib_name(gdb.newest_frame().pc())
     while frame:
-        library = gdb.solib_name(frame.pc()) or ""
-        if library != layer and "/libOpenCL" not in library:
-            frame.select()
-            return
+        library, source = gdb.solib_name(frame.pc()) or "", frame.find_sal().symtab
+        is_binding = source and "/CL/" in source.filename
+        if library != layer and "/libOpenCL" not in library and not is_binding:
+            break
         frame = frame.older()
+    return frame
+
+
+def _is_at_stop() -> bool:
+    thread = gdb.selected_thread()
+    return bool(thread and thread.is_stopped() and gdb.newest_frame().name() == "syncd_stop")
 
 
 def _on_stop(event: gdb.StopEvent) -> None:
+    """No command may be executed here: gdb would run the breakpoint's own commands, and hang."""
     _ask("stopped", signal=getattr(event, "stop_signal", None))
     # gdb lists every breakpoint on the function, including those that declined to stop.
     listed = getattr(event, "breakpoints", ())
@@ -161,9 +157,27 @@ def _on_stop(event: gdb.StopEvent) -> None:
     if hit:
         names = [f"Breakpoint {each.number}, {each.description}" for each in hit]
         _ask("describe_stop", names=names, snapshot=_snapshot(with_buffers=False))
-        _select_callers_frame()
-        if gdb.selected_frame().find_sal().symtab:
-            gdb.execute("frame")
+        if caller := _callers_frame():
+            caller.select()
+        # An earlier stop may have had no prompt after it.
+        gdb.events.before_prompt.disconnect(_show_frame)
+        gdb.events.before_prompt.connect(_show_frame)
+
+
+def _show_frame(_: None = None) -> None:
+    gdb.events.before_prompt.disconnect(_show_frame)
+    if _is_at_stop() and gdb.selected_frame().find_sal().symtab:
+        gdb.execute("frame")
+
+
+def _leave_layer() -> None:
+    """Finish the call, so that `next` and `step` go on in the program's own code."""
+    caller = _callers_frame() if _is_at_stop() else None
+    if called := caller and caller.newer():
+        called.select()
+        gdb.execute("finish")
+        if _is_at_stop():
+            raise gdb.GdbError("Another stop came before the end of that line.")
 
 
 def _on_exit(event: gdb.ExitedEvent) -> None:
@@ -181,7 +195,10 @@ def _on_new_library(_: object) -> None:
 
 def _set_breakpoint(words: list[str]) -> None:
     if not words:
-        listed = [f"{each.number:<4}{each.description}" for each in _breakpoints.values()]
+        listed = [
+            f"{each.number:<4}{each.description}" + " (disabled)" * (not each.enabled)
+            for each in _breakpoints.values()
+        ]
         gdb.write("\n".join(listed or ["No ocl breakpoints."]) + "\n")
         return
     arguments = _ask("new_rule", words=words, taken=list(_breakpoints))
@@ -199,11 +216,15 @@ def _read_buffer(request: str, words: list[str]) -> None:
     address, offset, size = _ask(request, words=words, snapshot=_snapshot())
     read = _layer("syncd_read_buffer")
     assert read is not None
+    # gdb passes arguments by the rules of the selected frame's language.
+    language = gdb.parameter("language")
+    gdb.execute("set language c", to_string=True)
     try:
-        with _in_c():
-            result: int | str = int(read(gdb.Value(address), gdb.Value(offset), gdb.Value(size)))
+        result: int | str = int(read(gdb.Value(address), gdb.Value(offset), gdb.Value(size)))
     except gdb.error as error:
-        result = str(error)
+        result = str(error).replace("\n", " ")
+    finally:
+        gdb.execute(f"set language {language}", to_string=True)
     _ask("finish_read", result=result, limit=gdb.parameter("print elements"))
 
 
@@ -222,7 +243,14 @@ class Ocl(gdb.Command):
 
     def invoke(self, argument: str, from_tty: bool) -> None:
         self.dont_repeat()
-        name, *words = gdb.string_to_argv(argument) or ["help"]
+        try:
+            self._run(*gdb.string_to_argv(argument))
+        except Exception:
+            _ask("failed")
+            raise
+
+    def _run(self, name: str = "help", *rest: str) -> None:
+        words = list(rest)
         if name == "help":
             gdb.execute("help ocl")
         elif name == "break":
@@ -242,6 +270,8 @@ class Ocl(gdb.Command):
 
 
 Ocl("ocl", gdb.COMMAND_DATA)
+for _command in ("next", "step", "until"):
+    gdb.execute(f"define hook-{_command}\npython _leave_layer()\nend")
 gdb.events.breakpoint_modified.connect(_send_rules)
 gdb.events.breakpoint_deleted.connect(_on_deleted)
 gdb.events.stop.connect(_on_stop)
