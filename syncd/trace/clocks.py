@@ -31,7 +31,11 @@ def move_onto_host_clock(trace: Trace) -> None:
     for device in dict.fromkeys(queue.device for queue in queues):
         indexes = [queue.number - 1 for queue in queues if queue.device is device]
         places = np.flatnonzero(commands["timed"] & np.isin(commands["queue"], indexes))
-        if len(places):
+        if len(places) > 1 and not np.ptp(commands["start"][places]):
+            # Some drivers give every command the same placeholders.
+            commands["timed"][places] = commands["duration"][places] = 0
+            trace.notes.append(f"the timestamps of {device.name} never change, so none is used")
+        elif len(places):
             _convert(device, commands, places)
     # Within the fit's error, a command can seem to start before it was enqueued.
     commands["start"] = np.maximum(commands["start"], commands["called"])

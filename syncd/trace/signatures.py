@@ -139,16 +139,32 @@ def _parse_with_aliases(declaration: str, code: str) -> Parameter:
 
 @functools.lru_cache(16)
 def _aliases_in(code: str) -> dict[str, str]:
-    """Leave out names whose meaning depends on the preprocessor."""
+    """Leave out names whose meaning depends on the preprocessor, or on the scope."""
+    certain = _meanings_in(_unconditional_top_level(code))
+    return {
+        name: text
+        for name, (text, *others) in _meanings_in(code).items()
+        if not others and name in certain and re.fullmatch(r"(?:unsigned )?\w{1,64}", text)
+    }
+
+
+def _meanings_in(code: str) -> dict[str, set[str]]:
     meanings = defaultdict(set)
     for name, text in [*_MACRO.findall(code), *map(reversed, _TYPEDEF.findall(code))]:
         meanings[name].add(text.strip())
-    tested = set(re.findall(r"\w+", " ".join(re.findall(r"#\s*if.*", code))))
-    return {
-        name: text
-        for name, (text, *others) in meanings.items()
-        if not others and name not in tested and re.fullmatch(r"(?:unsigned )?\w{1,64}", text)
-    }
+    return meanings
+
+
+def _unconditional_top_level(code: str) -> str:
+    depth, kept = 0, []
+    for part in re.split(r"(#\s*(?:if|endif)|[{}])", code):
+        if re.fullmatch(r"#\s*if|\{", part):
+            depth += 1
+        elif re.fullmatch(r"#\s*endif|\}", part):
+            depth -= 1
+        elif not depth:
+            kept.append(part)
+    return "\n".join(kept)
 
 
 def _refine_from_body(

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import struct
 import subprocess
 from collections import defaultdict
 from collections.abc import Mapping
@@ -15,7 +16,9 @@ from syncd.trace.run import Site
 from syncd.trace.signatures import demangle
 
 _SYMBOL_SECONDS = 20
-_SECTION_NAMES_WITHIN_BYTES = 2**16  # Of the end of the file.
+# In a 64-bit ELF header: where the section headers start, the size of each, and their number.
+_ELF_SECTION_TABLE = struct.Struct("=40xQ10xHH")
+_ELF_SECTION_TYPE, _SYMTAB = struct.Struct("=4xI"), 2
 _RUNTIME_LIBRARY = re.compile(r"(^|/)(libOpenCL|libcuda|libcupti|lib[at]san)[^/]*$")
 _WRAPPER_FUNCTION = re.compile(r"(\S+ )?(cl::|_*cuda[A-Zr]|libcudart_)")
 _LAUNCH_STUB = re.compile(r"__device_stub_|\.cudafe1\.stub\.c:")
@@ -112,7 +115,7 @@ def _look_up(file: str, offsets: list[int]) -> dict[int, list[_Line]]:
             capture_output=True,
             timeout=_SYMBOL_SECONDS,
         ).stdout.decode(errors="replace")
-    except (OSError, subprocess.TimeoutExpired):
+    except (OSError, ValueError, struct.error, subprocess.TimeoutExpired):
         return {}
     answers = re.split(r"(?m)^0x[0-9a-f]+\n", printed)[1:]
     return {
@@ -126,8 +129,11 @@ def _has_symbols(path: Path) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        file.seek(max(path.stat().st_size - _SECTION_NAMES_WITHIN_BYTES, 0))
-        return b".symtab\0" in file.read()
+        start, size, count = _ELF_SECTION_TABLE.unpack(file.read(_ELF_SECTION_TABLE.size))
+        file.seek(start)
+        return any(
+            _ELF_SECTION_TYPE.unpack_from(file.read(size)) == (_SYMTAB,) for _ in range(count)
+        )
 
 
 def _line(function: str, place: str) -> _Line:

@@ -77,7 +77,10 @@ with contextlib.suppress(cl.Error):
 kernel = cl.Program(context, "kernel void empty() {}").build().empty
 with contextlib.suppress(cl.Error):
     kernel(cl.CommandQueue(context), (10,), (3,))
+with contextlib.suppress(cl.Error):
+    cl.enqueue_copy(cl.CommandQueue(context), cl.Buffer(context, 0, 4), bytes(8))
 """)
     run = traced(sys.executable, script)
     assert f"clBuildProgram() at {script}:4 in <module>" in run.err
     assert f"clEnqueueNDRangeKernel(empty) at {script}:7 in <module>" in run.err
+    assert f"clEnqueueWriteBuffer() at {script}:9 in <module>" in run.err

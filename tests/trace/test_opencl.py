@@ -143,6 +143,15 @@ print(count.value)
     assert [each["bytes"] for each in run.report["buffers"]] == [123]
 
 
+def test_placeholder_timestamps_are_not_reported_as_times(traced, c_program, lie):
+    lie("placeholder-stamps")
+    # The loader puts the first layer of the list next to the driver.
+    swap = 'OPENCL_LAYERS="${OPENCL_LAYERS#*:}:${OPENCL_LAYERS%%:*}" exec "$0"'
+    run = traced("sh", "-c", swap, c_program("counts"))
+    assert "never change" in run.err
+    assert [each["timed_launches"] for each in run.report["kernels"]] == [0, 0]
+
+
 @needs(OCLGRIND)
 def test_a_driver_whose_clock_is_the_wall_clock(traced, c_program, monkeypatch):
     monkeypatch.setenv("OCL_ICD_VENDORS", OCLGRIND)

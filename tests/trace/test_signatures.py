@@ -54,6 +54,9 @@ def test_a_doubtful_source_claims_nothing(source):
         ("", "unsigned char", "u1"),
         ("typedef double real;\n#define T real", "T", "f8"),
         ("#if A\ntypedef double T;\n#else\ntypedef float T;\n#endif", "T", None),
+        ('#if A\n#include "t.h"\n#else\ntypedef float T;\n#endif', "T", None),
+        ('#include "t.h"\nvoid f() { typedef float T; }', "T", None),
+        ("#if A\n#endif\nvoid f() {}\ntypedef float T;", "T", "f4"),
         ("#ifndef T\n#define T float\n#endif", "T", None),
     ],
 )

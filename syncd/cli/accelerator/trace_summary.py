@@ -155,7 +155,8 @@ def _print_failure(failed: FailedCalls, case: FailureCase, report: Report) -> No
     where = f" at {case.site}" if case.site else ""
     times = f", {case.count:,} times" * (case.count > 1)
     print_line(f"  {failed.call}({subject}){where}: {failed.error}{times}")
-    lines = (case.launch or case.log or "").splitlines()
+    launch = case.launch and "the first: " * (case.count > 1) + case.launch
+    lines = (launch or case.log or "").splitlines()
     for line in lines[:_MAX_LOG_LINES]:
         print_line(f"    {line.expandtabs()}")
     if len(lines) > _MAX_LOG_LINES:

@@ -14,7 +14,8 @@ static struct {
     void *(*current_frame)(void), *(*frame_before)(void *), *(*code_of)(void *);
     void *(*attribute)(void *, const char *);
     const char *(*utf8)(void *);
-    int (*line_of)(void *);
+    int (*line_of)(void *), (*lock)(void);
+    void (*unlock)(int);
     void (*retain)(void *), (*release)(void *), (*clear_error)(void);
 } python;
 
@@ -28,6 +29,7 @@ static void find_python(void) {
                    FIND(frame_before, "PyFrame_GetBack") && FIND(code_of, "PyFrame_GetCode") &&
                    FIND(line_of, "PyFrame_GetLineNumber") &&
                    FIND(attribute, "PyObject_GetAttrString") && FIND(utf8, "PyUnicode_AsUTF8") &&
+                   FIND(lock, "PyGILState_Ensure") && FIND(unlock, "PyGILState_Release") &&
                    FIND(retain, "Py_IncRef") && FIND(release, "Py_DecRef");
     dlerror();
 }
@@ -49,16 +51,13 @@ static size_t describe_frame(void *frame, char *text, size_t room) {
     return length < room ? length : 0;
 }
 
-/* Taking the interpreter's lock could deadlock the program, so it must be held already. */
 static bool holds_interpreter_lock(void) {
     void *running = python.running_thread();
     return running && running == python.this_thread();
 }
 
-size_t describe_python_stack(char *text, size_t room) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, find_python);
-    if (!python.found || !holds_interpreter_lock() || python.pending_error())
+static size_t describe_frames(char *text, size_t room) {
+    if (python.pending_error())
         return 0;
     size_t length = 0;
     void *frame = python.current_frame();
@@ -71,5 +70,18 @@ size_t describe_python_stack(char *text, size_t room) {
     }
     python.release(frame);
     python.clear_error();
+    return length;
+}
+
+size_t describe_python_stack(char *text, size_t room, bool (*may_lock)(void)) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, find_python);
+    if (!python.found || !python.this_thread())
+        return 0;
+    if (!holds_interpreter_lock() && !(may_lock && may_lock()))
+        return 0;
+    int state = python.lock();
+    size_t length = describe_frames(text, room);
+    python.unlock(state);
     return length;
 }

@@ -5,6 +5,7 @@
 #include <link.h>
 #include <stdatomic.h>
 #include <stdio.h>
+#include <string.h>
 #include <unistd.h>
 #include <unwind.h>
 
@@ -64,9 +65,20 @@ uint64_t record_native_site(void *caller) {
     return id;
 }
 
+/* pyopencl lets go of the interpreter's lock for a transfer, and holds no other lock meanwhile. */
+static bool is_called_by_pyopencl(void) {
+    struct stack stack = {0};
+    char text[TEXT_BYTES];
+    _Unwind_Backtrace(add_frame, &stack);
+    for (size_t frame = 0; frame < stack.depth; frame++)
+        if (describe_frame(stack.frames[frame], text, sizeof text) && !strstr(text, "/libOpenCL"))
+            return strstr(text, "/pyopencl/_cl.");
+    return false;
+}
+
 uint64_t record_site(void *caller) {
     char text[TEXT_BYTES];
-    size_t length = describe_python_stack(text, sizeof text);
+    size_t length = describe_python_stack(text, sizeof text, caller ? NULL : is_called_by_pyopencl);
     if (!length)
         return record_native_site(caller);
     uint64_t id = hash_bytes(text, length, KIND_SITE);

@@ -1,6 +1,7 @@
 /* Where in the program a call came from. */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -11,4 +12,5 @@ uint64_t record_native_site(void *caller);
 
 /* Writes "python LINE FUNCTION FILE" lines, tab-separated, and returns their length: 0 unless
  * this thread is running Python code. */
-size_t describe_python_stack(char *text, size_t room);
+/* Taking the interpreter's lock could deadlock the program, so `may_lock` must allow that. */
+size_t describe_python_stack(char *text, size_t room, bool (*may_lock)(void));
