@@ -26,7 +26,9 @@ def debugged(trace_environment, tmp_path, monkeypatch, capfd):
     def run(command, *commands, **options):
         with pytest.raises(typer.Exit) as ending:
             asyncio.run(debug(list(map(str, command)), batch=True, ex=list(commands), **options))
-        return ending.value.exit_code, re.sub(r"[ \t]+", " ", "".join(capfd.readouterr()))
+        out = re.sub(r"[ \t]+", " ", "".join(capfd.readouterr()))
+        assert "Python Exception" not in out
+        return ending.value.exit_code, out
 
     return run
 

@@ -21,6 +21,7 @@ _replies = _connection.makefile("rb")
 _serials = itertools.count()
 # By their index among the layer's rules.
 _breakpoints: dict[int, OclBreakpoint] = {}
+_is_frame_unshown = False
 
 
 def _ask(request: str, **arguments: Any) -> Any:
@@ -150,6 +151,7 @@ def _is_at_stop() -> bool:
 
 def _on_stop(event: gdb.StopEvent) -> None:
     """No command may be executed here: gdb would run the breakpoint's own commands, and hang."""
+    global _is_frame_unshown
     _ask("stopped", signal=getattr(event, "stop_signal", None))
     # gdb lists every breakpoint on the function, including those that declined to stop.
     listed = getattr(event, "breakpoints", ())
@@ -159,15 +161,14 @@ def _on_stop(event: gdb.StopEvent) -> None:
         _ask("describe_stop", names=names, snapshot=_snapshot(with_buffers=False))
         if caller := _callers_frame():
             caller.select()
-        # An earlier stop may have had no prompt after it.
-        gdb.events.before_prompt.disconnect(_show_frame)
-        gdb.events.before_prompt.connect(_show_frame)
+    _is_frame_unshown = bool(hit)
 
 
 def _show_frame(_: None = None) -> None:
-    gdb.events.before_prompt.disconnect(_show_frame)
-    if _is_at_stop() and gdb.selected_frame().find_sal().symtab:
+    global _is_frame_unshown
+    if _is_frame_unshown and _is_at_stop() and gdb.selected_frame().find_sal().symtab:
         gdb.execute("frame")
+    _is_frame_unshown = False
 
 
 def _leave_layer() -> None:
@@ -275,5 +276,6 @@ for _command in ("next", "step", "until"):
 gdb.events.breakpoint_modified.connect(_send_rules)
 gdb.events.breakpoint_deleted.connect(_on_deleted)
 gdb.events.stop.connect(_on_stop)
+gdb.events.before_prompt.connect(_show_frame)
 gdb.events.exited.connect(_on_exit)
 gdb.events.new_objfile.connect(_on_new_library)
