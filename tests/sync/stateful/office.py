@@ -63,7 +63,7 @@ class Office:
         self._inbox = root / "inbox"
         for folder in (*self._folders.values(), self._inbox):
             folder.mkdir()
-        self._unseen = {name: UnseenEdits(self._folders[name]) for name in units}
+        self._unseen = {name: UnseenEdits(self._folders[name], units[name].store) for name in units}
         self._numbers = itertools.count(1000)
         self._live = set()
         self._copies = {place: [] for place in self._folders}

@@ -12,15 +12,14 @@ _TICK_SECONDS = 2
 
 
 class UnseenEdits:
-    def __init__(self, folder):
-        self._folder = folder
-        # The mtime of each text that has been seen, by path and size.
-        self._seen = defaultdict(dict)
+    def __init__(self, folder, store):
+        self._folder, self._store = folder, store
+        # Each text that has been seen with the mtime that it was listed with, by path and size.
+        self._seen = defaultdict(set)
 
     def allow(self, name, text):
         """A user has just written this file."""
-        for twin in self._twins(name, text):
-            del self._seen[name, len(text)][twin]
+        self._seen[name, len(text)] -= self._twins(name, text)
 
     def reveal(self):
         """Give a new mtime to each file that looks like an earlier one of its name."""
@@ -28,14 +27,14 @@ class UnseenEdits:
             if text is not None:
                 if self._twins(name, text):
                     write(self._folder, {name: text})
-                self._seen[name, len(text)][text] = self._mtime(name)
+                self._seen[name, len(text)].add((text, self._mtime(name)))
 
     def _twins(self, name, text):
-        return [
-            other
-            for other, mtime in self._seen[name, len(text)].items()
+        return {
+            (other, mtime)
+            for other, mtime in self._seen[name, len(text)]
             if other != text and abs(mtime - self._mtime(name)) < _TICK_SECONDS
-        ]
+        }
 
     def _mtime(self, name):
-        return (self._folder / name).stat().st_mtime
+        return (self._folder / name).stat().st_mtime + self._store.time_shift
