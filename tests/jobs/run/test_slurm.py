@@ -208,6 +208,25 @@ async def test_a_cancelled_line_that_slurm_has_forgotten_is_not_complete(sweep, 
     assert sweep.ran() == ["x", "x"]
 
 
+@pytest.mark.parametrize("code", [0, 3])
+async def test_what_ended_unseen_is_kept(sweep, code):
+    sweep.write(f"echo x >>ran; {GATED}; echo said; exit {code}")
+    async with sweep.started("--slurm") as process:
+        await sweep.until_ran("x")
+        process.send_signal(signal.SIGINT)
+        await said(process, "scancel")
+    sweep.open_gate()
+    await sweep.until_queue_is_empty()
+    logs = sweep.folder / "sweep.txt.logs"
+    if code:
+        assert "1 line failed or left no result" in (await sweep.run("--slurm", code=1)).err
+        assert [log.read_text() for log in logs.glob("*.failed.log")] == ["said\n"]
+    else:
+        logs.rename(sweep.folder / "moved")
+        await sweep.run("--slurm")
+        assert sweep.ran() == ["x"]
+
+
 async def test_a_submission_that_arrives_after_it_was_given_up_runs_nothing(sweep):
     sweep.write("echo once >>ran")
     sweep.wrap("sbatch", r"""printf '%s\0' "$@" >arguments; kill -KILL $PPID""")

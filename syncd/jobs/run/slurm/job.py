@@ -3,9 +3,11 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from syncd.errors import NotSupported
+from syncd.jobs.record import StepStatus
 from syncd.jobs.run.claims import Notify
 from syncd.jobs.run.command_file import Command
 from syncd.jobs.run.each import CommandJob, CommandResult
@@ -49,7 +51,7 @@ class SlurmJob:
         """Record what has ended since the last run, and find what Slurm still has."""
         self = cls(job, await read_site(), notify)
         if self._tracker.arrays:
-            await self._tracker.update()
+            self._report_earlier_failures(await self._tracker.update())
         if self.submitted:
             notify(f"Slurm still has {count_of(len(self.submitted), 'line')} from an earlier run")
         if gone := self._tracker.keys - self._commands.keys():
@@ -88,6 +90,18 @@ class SlurmJob:
                     f"or cancel it with: scancel {' '.join(jobs)}"
                 )
             raise
+
+    def _report_earlier_failures(self, ended: list[EndedTask]) -> None:
+        """Nobody has seen these, and the next attempt would empty their logs."""
+        failed = [task for task in ended if task.status == StepStatus.FAILED and task.started]
+        for task in failed:
+            with suppress(FileNotFoundError):
+                task.log.rename(task.log.with_suffix(".failed.log"))
+        if failed:
+            self._notify(
+                f"{count_of(len(failed), 'line')} failed or left no result since the last run; "
+                f"any output is kept in {failed[0].log.parent}/*.failed.log"
+            )
 
     async def _submit_what_fits(self, options: SlurmOptions) -> None:
         """A user cannot always read the limit on submitted jobs, so a refused array is halved."""

@@ -110,7 +110,9 @@ class Tracker:
         if state not in STOPPED_STATES:
             state = array.stopped_state(index) or state
         outcome = None if state in STOPPED_STATES else array.outcome(index)
-        status = StepStatus.COMPLETE if outcome and outcome.exit_code == 0 else StepStatus.FAILED
+        # The result is missing if the logs were moved. The task exits with 0 only if its line does.
+        succeeded = outcome.exit_code == 0 if outcome else state == "COMPLETED"
+        status = StepStatus.COMPLETE if succeeded else StepStatus.FAILED
         key, log = array.tasks[index].key, array.log(index)
         self._record.mark(key, RUN_STEP, status, str(log))
         array.close(index)
