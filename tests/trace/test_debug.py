@@ -160,6 +160,11 @@ def test_next_goes_on_in_the_programs_own_code(debugged, c_program):
     assert code == 0 and re.search(r"#0 +launch .*common.h", out) and "[24]" in out
 
 
+def test_a_linked_program_has_types(debugged, c_program):
+    code, out = debugged([c_program("awkward"), "linked"], "ocl break kernel twice", "run")
+    assert code == 0 and "data = buffer 1" in out
+
+
 def test_a_breakpoints_commands_can_continue_at_the_prompt(trace_environment, c_program):
     typed = ["ocl break kernel twice", "commands", "ocl print data[0]", "continue", "end", "run"]
     command = [PROGRAMS / "syncctl", "debug", "--", c_program("counts")]

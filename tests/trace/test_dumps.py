@@ -53,7 +53,7 @@ def test_types_nans_and_infinities_in_pyopencl(traced):
         "divide:2 out 2 float3 12 3 1 -> 2 0 -> 2",
         "divide:2 states 3 bytes 8 0 - -",
     ]
-    assert "The first launch to add a NaN or an infinity is divide:2, in out." in run.err
+    assert "The first dumped launch to add a NaN or an infinity is divide:2, in out." in run.err
 
 
 @pytest.mark.parametrize("case", ["held-back", "svm"])

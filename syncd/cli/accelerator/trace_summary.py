@@ -187,7 +187,7 @@ def _print_dumps(dumps: list[Dump]) -> None:
     )
     if first := next((each for each in dumps if each.gained_nan_or_infinity), None):
         where = f"{first.kernel}:{first.launch}, in {first.name or f'argument {first.index}'}"
-        print_line(f"The first launch to add a NaN or an infinity is {where}.")
+        print_line(f"The first dumped launch to add a NaN or an infinity is {where}.")
     if paths := [side.path for each in dumps for side in (each.before, each.after) if side]:
         print_line(f"Saved {count_of(len(paths), 'file')}, starting with {paths[0]}")
 

@@ -171,14 +171,21 @@ def _show_frame(_: None = None) -> None:
     _is_frame_unshown = False
 
 
-def _leave_layer() -> None:
-    """Finish the call, so that `next` and `step` go on in the program's own code."""
-    caller = _callers_frame() if _is_at_stop() else None
-    if called := caller and caller.newer():
+class LeaveLayer(gdb.Command):
+    """Finish the OpenCL call, so that next and step go on in the program's own code."""
+
+    def invoke(self, argument: str, from_tty: bool) -> None:
+        caller = _callers_frame() if _is_at_stop() else None
+        if not (caller and (called := caller.newer())):
+            return
+        line = caller.find_sal().line
         called.select()
         gdb.execute("finish")
-        if _is_at_stop():
-            raise gdb.GdbError("Another stop came before the end of that line.")
+        # An error is the only way in which a hook can cancel its command.
+        if not caller.is_valid() or gdb.newest_frame() != caller:
+            raise gdb.GdbError("The program stopped before the call returned.")
+        if gdb.newest_frame().find_sal().line != line:
+            raise gdb.GdbError("The call has returned.")
 
 
 def _on_exit(event: gdb.ExitedEvent) -> None:
@@ -271,8 +278,9 @@ class Ocl(gdb.Command):
 
 
 Ocl("ocl", gdb.COMMAND_DATA)
+LeaveLayer("ocl-leave-layer", gdb.COMMAND_OBSCURE)
 for _command in ("next", "step", "until"):
-    gdb.execute(f"define hook-{_command}\npython _leave_layer()\nend")
+    gdb.execute(f"define hook-{_command}\nocl-leave-layer\nend")
 gdb.events.breakpoint_modified.connect(_send_rules)
 gdb.events.breakpoint_deleted.connect(_on_deleted)
 gdb.events.stop.connect(_on_stop)

@@ -22,16 +22,22 @@ EXPORTED struct stop_point {
 } syncd_stop_point;
 
 static pthread_mutex_t stop_lock = PTHREAD_MUTEX_INITIALIZER;
-static _Atomic bool is_reading;
+static _Atomic(handle) being_read;
 
 /* gdb's breakpoints are on this function. */
 EXPORTED __attribute__((noinline)) void syncd_stop(void) {
     __asm__ volatile("nop" ::: "memory");
 }
 
-void wait_for_read(void) {
-    while (is_reading)
+/* gdb resumes every thread for a read, so the program's threads wait here until it is done. */
+static void wait_for_read(void) {
+    while (being_read)
         pause_briefly();
+}
+
+void wait_to_free(const void *address) {
+    if (address == being_read)
+        wait_for_read();
 }
 
 static void stop(struct stop_point *point) {
@@ -148,7 +154,7 @@ static bool finish_queues(handle context, handle *device) {
     for (struct object *each = syncd_inspector.objects; each && count < MAX_QUEUES;
          each = each->next)
         if (each->kind == OBJECT_QUEUE && each->context == context)
-            queues[count++] = each->handle;
+            DRIVER_AS(handle_function, clRetainCommandQueue)(queues[count++] = each->handle);
     pthread_mutex_unlock(&syncd_inspector.lock);
     for (size_t index = 0; index < count; index++) {
         ASK(clGetCommandQueueInfo, queues[index], CL_QUEUE_DEVICE, *device);
@@ -156,11 +162,13 @@ static bool finish_queues(handle context, handle *device) {
         DRIVER_AS(handle_function, clFlush)(queues[index]);
     }
     bool is_finished = true;
-    for (size_t index = 0; index < count; index++)
+    for (size_t index = 0; index < count; index++) {
         if (markers[index]) {
             is_finished &= await_event(queues[index], markers[index], deadline) <= CL_COMPLETE;
             release_event(markers[index]);
         }
+        DRIVER_AS(handle_function, clReleaseCommandQueue)(queues[index]);
+    }
     return is_finished;
 }
 
@@ -201,10 +209,15 @@ static cl_int read_into_file(const struct object *memory, size_t offset, size_t 
 /* gdb calls this. The bytes go to a file beside the rules. */
 EXPORTED cl_int syncd_read_buffer(const struct object *memory, size_t offset, size_t size) {
     int saved_errno = errno;
-    is_reading = true;
     struct object copy = *memory;
+    being_read = copy.handle;
+    /* Another thread may release it meanwhile. */
+    if (copy.kind != OBJECT_SVM)
+        DRIVER_AS(handle_function, clRetainMemObject)(copy.handle);
     cl_int result = read_into_file(&copy, offset, size);
-    is_reading = false;
+    being_read = NULL;
+    if (copy.kind != OBJECT_SVM)
+        DRIVER_AS(handle_function, clReleaseMemObject)(copy.handle);
     errno = saved_errno;
     return result;
 }

@@ -23,7 +23,6 @@ void *driver_table[SLOT_COUNT];
 /* The table changes first, since another thread may be given the handle as soon as it is free. */
 #define COUNTS(name, change)                                                                       \
     static cl_int inspect_##name(handle object) {                                                  \
-        wait_for_read();                                                                           \
         count_reference(object, change);                                                           \
         return FORWARD(name, object);                                                              \
     }
@@ -55,21 +54,19 @@ static cl_int inspect_clCreateKernelsInProgram(handle program, cl_uint room, han
     return status;
 }
 
-/* Some drivers give the types of a kernel's parameters only if it was built with this option. One
- * that refuses it is asked again without, which would call a program's callback twice. */
-static char *with_types(const char *options, const void *notify) {
+/* Some drivers give the types of a kernel's parameters only if it was built with this option. */
+static char *with_types(const char *options) {
     char *extended;
-    if (notify || asprintf(&extended, "%s -cl-kernel-arg-info", options ?: "") < 0)
-        return NULL;
-    return extended;
+    return asprintf(&extended, "%s -cl-kernel-arg-info", options ?: "") < 0 ? NULL : extended;
 }
 
 static cl_int inspect_clBuildProgram(handle program, cl_uint count, const handle *devices,
                                      const char *options, void *notify, void *data) {
-    char *source = source_of(program), *extended = source ? with_types(options, notify) : NULL;
+    char *source = source_of(program), *extended = source ? with_types(options) : NULL;
     cl_int status =
         DRIVER(clBuildProgram)(program, count, devices, extended ?: options, notify, data);
-    if (extended && status == CL_INVALID_BUILD_OPTIONS)
+    /* A second attempt would call the program's callback twice. */
+    if (extended && !notify && status == CL_INVALID_BUILD_OPTIONS)
         status = DRIVER(clBuildProgram)(program, count, devices, options, notify, data);
     free(extended);
     free(source);
@@ -81,7 +78,7 @@ static cl_int inspect_clCompileProgram(handle program, cl_uint count, const hand
                                        const char *options, cl_uint header_count,
                                        const handle *headers, const char **names, void *notify,
                                        void *data) {
-    char *extended = with_types(options, NULL);
+    char *extended = with_types(options);
     cl_int status = DRIVER(clCompileProgram)(program, count, devices, extended ?: options,
                                              header_count, headers, names, notify, data);
     free(extended);
@@ -91,8 +88,9 @@ static cl_int inspect_clCompileProgram(handle program, cl_uint count, const hand
 /* It is no linker option in the standard, but PoCL needs it here too. */
 static handle inspect_clLinkProgram(handle context, cl_uint count, const handle *devices,
                                     const char *options, cl_uint input_count, const handle *inputs,
-                                    void *notify, void *data, cl_int *status) {
-    char *extended = with_types(options, notify);
+                                    void *notify, void *data, cl_int *status_out) {
+    cl_int own_status, *status = status_out ?: &own_status;
+    char *extended = notify ? NULL : with_types(options);
     handle program = DRIVER(clLinkProgram)(context, count, devices, extended ?: options,
                                            input_count, inputs, notify, data, status);
     if (extended && *status != CL_SUCCESS) {
@@ -113,16 +111,17 @@ static void *inspect_clSVMAlloc(handle context, cl_bitfield flags, size_t size, 
 }
 
 static void inspect_clSVMFree(handle context, void *memory) {
-    wait_for_read();
+    wait_to_free(memory);
     count_reference(memory, -1);
     DRIVER(clSVMFree)(context, memory);
 }
 
 static cl_int inspect_clEnqueueSVMFree(handle queue, cl_uint count, void **pointers, void *release,
                                        void *data, EVENTS) {
-    wait_for_read();
-    for (cl_uint index = 0; pointers && !release && index < count; index++)
+    for (cl_uint index = 0; pointers && !release && index < count; index++) {
+        wait_to_free(pointers[index]);
         count_reference(pointers[index], -1);
+    }
     return DRIVER(clEnqueueSVMFree)(queue, count, pointers, release, data, wait_count, wait_list,
                                     event);
 }

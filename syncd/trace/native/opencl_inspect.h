@@ -129,6 +129,6 @@ handle kernel_event_for(handle event);
 
 /* opencl_debug.c */
 cl_int launch_with_stops(const struct launch *launch, EVENTS);
-/* gdb resumes every thread for a read. They wait here, so that none changes or frees the buffer. */
-void wait_for_read(void);
+/* Shared virtual memory cannot be retained, so freeing it waits until gdb has read it. */
+void wait_to_free(const void *address);
 void stop_at_use(const char *call, const void *first, const void *second);
