@@ -75,10 +75,14 @@ async def make_plan(
             await planner.add_file(files, file)
 
     await handheld.for_each(selection.files, add_file)
+    # The snapshot may already have the copy that an earlier restore put beside a held file.
+    chosen = {file.path for file in selection.files}
+    plan = planner.plan
+    plan.writes = [one for one in plan.writes if not (one.source and one.file.path in chosen)]
     for section in selection.sections:
         with recorded(failures, section.key):
             await planner.add_section(section)
-    return planner.plan
+    return plan
 
 
 class _Planner:

@@ -40,6 +40,8 @@ from syncd.wince.reg_writer import encode_reg
 RETENTION = timedelta(days=30)
 
 _LOCK_CHECK_SECONDS = 0.2
+# In an undo snapshot, until a restore of that handheld has run to its end.
+_UNFINISHED = ".syncd-restoring"
 
 OnFileData = Callable[[str, bytes], None]
 
@@ -77,7 +79,25 @@ class Undo:
                 databases=databases,
                 failures=[],
             )
-            return draft.publish(manifest)
+            published = draft.publish(manifest)
+            (published / _UNFINISHED).touch()
+            return published
+
+    def finish(self, own: Path | None, marker: str | None) -> list[str]:
+        """Return a note for each earlier restore of this handheld that was cut short."""
+        notes = []
+        for flag in sorted(undo_folder(self._source).glob(f"*/{_UNFINISHED}")):
+            with suppress(SyncdError, OSError):
+                manifest = Snapshot.load(flag.parent).manifest
+                if (manifest.marker, manifest.device.name) != (marker, self._handheld.info.name):
+                    continue
+                flag.unlink()
+                if flag.parent != own:
+                    notes.append(
+                        f"an unfinished restore kept what it replaced in {flag.parent}; "
+                        "to undo that one too, restore it last"
+                    )
+        return notes
 
     def _make_folders(self, draft: Draft, writes: list[Write]) -> list[SavedFolder]:
         needed = {above for write in writes for above in lineage(write.file.path)}

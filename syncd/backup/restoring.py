@@ -193,8 +193,8 @@ class _Restore:
         report.unchanged_files = plan.unchanged_files
         self._total_bytes = sum(new.size + (old.size if old else 0) for new, old, *_ in plan.writes)
         self._total_bytes += sum(write.size for write in plan.databases)
+        undo = Undo(self._handheld, self._snapshot, report.failures)
         if not report.dry_run:
-            undo = Undo(self._handheld, self._snapshot, report.failures)
             report.undo = await undo.save(plan, marker, self._advance)
             await self._warn_synced_pairs(plan)
         await self._make_folders(plan)
@@ -205,6 +205,8 @@ class _Restore:
         report.notes += broken_link_notes(selection.databases, plan.databases)
         # The registry comes last, so that no setting names a program that is not back yet.
         await self._restore_registry(plan)
+        if not report.dry_run:
+            report.notes += undo.finish(report.undo, marker)
         return plan
 
     async def _sessions_that_fit(self, plan: Plan) -> int:

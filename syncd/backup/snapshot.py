@@ -42,7 +42,6 @@ NAME_FORMAT = "%Y-%m-%dT%H%M%SZ"
 MAX_DOCUMENT_BYTES = 256 * 2**20
 
 _NAME = "[0-9]{4}-[0-9]{2}-[0-9]{2}T[0-9]{6}Z"
-# Contacts and the calendar on Windows Mobile. It can be read, but Windows never closes it.
 
 
 class DamagedSnapshot(InvalidInput):

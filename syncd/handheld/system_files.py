@@ -6,6 +6,7 @@ from syncd.handheld import names
 from syncd.handheld.listing import Entry
 from syncd.wince.win32 import Attribute
 
+# Contacts and the calendar on Windows Mobile. It can be read, but Windows never closes it.
 CONTACTS_FILE = names.fold("\\pim.vol")
 NETWORK = "\\Network"
 NETWORK_NOTE = f"left out {NETWORK}, which holds other machines' shares; name it to include it"

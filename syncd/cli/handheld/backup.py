@@ -30,7 +30,10 @@ RegistryOption = Annotated[
     bool, typer.Option("--registry/--no-registry", help="Include the registry.")
 ]
 DatabasesOption = Annotated[
-    bool, typer.Option("--databases/--no-databases", help="Include the databases.")
+    bool,
+    typer.Option(
+        "--databases/--no-databases", help="Include the databases; in a restore, pim.vol too."
+    ),
 ]
 
 

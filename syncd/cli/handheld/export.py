@@ -48,6 +48,8 @@ async def export(
     code_page, to_stdout = chosen_code_page(encoding), str(file) == "-"
     if to_stdout and as_json:
         raise InvalidInput("--json needs a FILE, since both would go to stdout")
+    if snapshot and device:
+        note(f"syncctl: reading {snapshot}, and not the handheld {device}")
     database = _from_snapshot(kind, snapshot) if snapshot else await _from_handheld(kind, device)
     data, report = convert(kind, database, code_page)
     if not report.records:
