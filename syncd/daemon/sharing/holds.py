@@ -160,8 +160,8 @@ class DescriptorHold(Hold):
             self._process = FileIO(os.pidfd_open(self.holder.pid))
         except ProcessLookupError:
             self.update_holder(exited=True)
-        except OSError as error:
-            log.debug("cannot watch process %d: %s", self.holder.pid, error.strerror)
+        except (OSError, AttributeError) as error:  # conda's Python has no pidfd_open.
+            log.debug("cannot watch process %d: %s", self.holder.pid, error)
         else:
             loop.add_reader(self._process, notice_exit)
 
