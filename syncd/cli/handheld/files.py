@@ -29,7 +29,6 @@ Paths = Annotated[
 
 
 async def ls(
-    context: typer.Context,
     paths: Annotated[
         list[str] | None,
         typer.Argument(metavar="PATH", help="Folders, files or wildcards; the root if none."),
@@ -45,6 +44,7 @@ async def ls(
     ] = False,
     device: DeviceOption = None,
     as_json: JsonOption = False,
+    context: typer.Context = None,  # type: ignore[assignment]  # typer takes no Optional here.
 ) -> None:
     """List files on a handheld.
 
