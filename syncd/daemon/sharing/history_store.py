@@ -166,7 +166,7 @@ class HistoryStore:
     def _open(self) -> sqlite3.Connection:
         if self._writer is None:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            database = sqlite3.connect(self.path, _BUSY_SECONDS)
+            database = sqlite3.connect(self.path, timeout=_BUSY_SECONDS)
             try:
                 version = self._version_of(database)
                 # With a write-ahead log, a long sum does not hold up the writer.
@@ -182,7 +182,7 @@ class HistoryStore:
     @contextmanager
     def _reading(self) -> Iterator[sqlite3.Connection]:
         address = f"{self.path.absolute().as_uri()}?mode=ro"
-        with closing(sqlite3.connect(address, _BUSY_SECONDS, uri=True)) as database:
+        with closing(sqlite3.connect(address, timeout=_BUSY_SECONDS, uri=True)) as database:
             self._version_of(database)
             yield database
 

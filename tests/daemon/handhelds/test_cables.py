@@ -46,7 +46,8 @@ async def cable(start_daemon, client):
             sock = spare[namespace].pop()
             sock.connect((HOST, port))
             line = Line(*await asyncio.open_connection(sock=sock))
-            stack.callback(line.writer.transport.abort)
+            # This also keeps the writer, which would close the socket when it is collected.
+            stack.callback(lambda: line.writer.transport.abort())
             line.send(first_bytes)
             return line
 

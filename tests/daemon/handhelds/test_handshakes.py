@@ -118,6 +118,7 @@ async def test_bad_connections_are_dropped_and_disturb_nobody(start_daemon, clie
 
 async def test_a_flood_pushes_out_only_its_own_connections(start_daemon, client, dial):
     daemon = await start_daemon("[handheld]\nhandshake_timeout = 600\n")
+    await client.history()  # The store opens its files in the background.
     before = descriptors_of(daemon.pid)
     slow = await dial(daemon.link.modern_port, words(0), "127.0.0.2")
     await slow.expect(words(3))

@@ -127,6 +127,7 @@ async def test_a_timeout_also_limits_the_wait_for_a_stopped_daemon(start_server,
                 await waiting
 
 
+@pytest.mark.skipif(not hasattr(os, "pidfd_open"), reason="this Python has no pidfd_open")
 async def test_a_holder_that_has_exited_is_not_shown_as_running(start_server, client, start_run):
     await start_server("W")
     process = await start_run("--", "sh", "-c", "sleep 120 >/dev/null 2>&1 & echo $!")
