@@ -20,7 +20,7 @@ from syncd.daemon.access import RULES
 from syncd.daemon.handhelds.source import Handhelds
 from syncd.daemon.synce import interfaces as synce
 from tests.support.daemons import CALLER_UID, PATIENCE, SERVICE_UID, needs_root
-from tests.support.wire import descriptors_of, modern_info, until
+from tests.support.wire import descriptors_of, modern_info, settled_descriptors, until
 
 DEVICE_PATH = "/org/synce/dev0"
 STANDARD = (interfaces.PEER, interfaces.INTROSPECTABLE, interfaces.PROPERTIES)
@@ -117,7 +117,7 @@ async def test_every_method_answers_nonsense_with_a_clear_error(
     bus, daemon, dock, client, privileged
 ):
     await dock(password="1234")
-    before = descriptors_of(daemon.pid)
+    before = await settled_descriptors(daemon, client)
     async with stranger(bus) as (connection, *_):
         caller = client._connection if privileged else connection
         for target, takes in METHODS:
@@ -136,7 +136,7 @@ async def test_every_method_answers_nonsense_with_a_clear_error(
 
 async def test_callers_that_vanish_or_send_descriptors_leave_nothing(bus, daemon, dock, client):
     await dock()
-    before = descriptors_of(daemon.pid)
+    before = await settled_descriptors(daemon, client)
     for (target, takes), answered_once in itertools.product(METHODS, (False, True)):
         async with stranger(bus) as (connection, *_):
             if answered_once:

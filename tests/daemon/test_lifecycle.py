@@ -9,7 +9,7 @@ import pytest
 from syncd import errors
 from syncd.config import load_config
 from tests.support.daemons import PROGRAMS, free_link, needs_root, run
-from tests.support.wire import descriptors_of, modern_info
+from tests.support.wire import descriptors_of, modern_info, settled_descriptors
 
 LINK = '[[link]]\nlocal_address = " 127.0.0.1 "\nname = "café"\n'
 
@@ -71,7 +71,7 @@ async def test_a_plugged_link_outlasts_a_restart_and_leaves_nothing(start_daemon
     assert [(each.name, each.stage) for each in (await client.daemon()).links] == [
         ("../cradle", "ready")
     ]
-    before = descriptors_of(daemon.pid)
+    before = await settled_descriptors(daemon, client)
     for _ in range(2):
         await client.remove_link("../cradle")
     await line.until_closed()

@@ -43,6 +43,8 @@ def python_examples():
 
 @pytest.mark.parametrize("code", list(python_examples()))
 async def test_a_python_example_runs_in_a_new_demo(code, tmp_path):
+    if "dbus_next" in code and sys.version_info >= (3, 15):
+        pytest.skip("stock dbus-next does not import here")
     (tmp_path / "example.py").write_text(code)
     runner = "-m pytest" if re.search(r"^(async )?def test_", code, re.M) else ""
     result = await in_demo(f'"{sys.executable}" {runner} example.py', tmp_path)

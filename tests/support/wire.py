@@ -89,6 +89,12 @@ def descriptors_of(pid="self"):
     return len(os.listdir(f"/proc/{pid}/fd"))  # noqa: PTH208
 
 
+async def settled_descriptors(daemon, client):
+    """A new daemon opens its history in the background, and a question about it waits for that."""
+    await client.history()
+    return descriptors_of(daemon.pid)
+
+
 @asynccontextmanager
 async def open_gate(_call):
     yield

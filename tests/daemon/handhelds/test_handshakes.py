@@ -7,7 +7,14 @@ import pytest
 from syncd import errors
 from syncd.daemon.handhelds.docks import MAX_HALF_OPEN
 from tests.support.daemons import free_link, link_toml
-from tests.support.wire import descriptors_of, legacy_info, modern_info, until, words
+from tests.support.wire import (
+    descriptors_of,
+    legacy_info,
+    modern_info,
+    settled_descriptors,
+    until,
+    words,
+)
 
 PING = words(0x12345678)
 GUID = uuid.UUID("12345678-9abc-def0-1122-334455667788")
@@ -118,8 +125,7 @@ async def test_bad_connections_are_dropped_and_disturb_nobody(start_daemon, clie
 
 async def test_a_flood_pushes_out_only_its_own_connections(start_daemon, client, dial):
     daemon = await start_daemon("[handheld]\nhandshake_timeout = 600\n")
-    await client.history()  # The store opens its files in the background.
-    before = descriptors_of(daemon.pid)
+    before = await settled_descriptors(daemon, client)
     slow = await dial(daemon.link.modern_port, words(0), "127.0.0.2")
     await slow.expect(words(3))
     flood = [await dial(daemon.link.modern_port) for _ in range(MAX_HALF_OPEN + 200)]

@@ -9,7 +9,14 @@ import pytest
 
 from syncd import errors
 from syncd.accepting import accept
-from tests.support.wire import Line, descriptors_of, legacy_info, modern_info, words
+from tests.support.wire import (
+    Line,
+    descriptors_of,
+    legacy_info,
+    modern_info,
+    settled_descriptors,
+    words,
+)
 
 # "1234" under the key 0x5a.
 PASSWORD = bytes.fromhex("0a006b5a685a695a6e5a5a5a")
@@ -37,7 +44,7 @@ async def test_each_request_gets_its_own_socket_from_the_next_byte_on(daemon, cl
     port = daemon.link.modern_port
     line = await dial(port, modern_info())
     await client.wait_for()
-    before = descriptors_of(daemon.pid)
+    before = await settled_descriptors(daemon, client)
     opening = [asyncio.create_task(client.open_session()) for _ in range(20)]
     ids = [(await answer_request(line, dial, port, bytes([n])))[0] for n in range(20)]
     sockets = await asyncio.gather(*opening)
