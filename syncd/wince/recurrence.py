@@ -16,6 +16,7 @@ _SHOWN_AS_DAILY, _SHOWN_AS_YEARLY = 0x200A, 0x200D
 _ENDS_ON_DATE, _ENDS_AFTER_COUNT = 1, 2
 _MINUTES_A_DAY = 24 * 60
 _MAX_INTERVAL = 9999
+_MAX_COUNT = 2**31 - 1
 
 
 class Period(IntEnum):
@@ -96,6 +97,8 @@ def _parse(blob: BytesIO, has_times: bool) -> Recurrence:
         interval = 1
     if not 0 < interval <= _MAX_INTERVAL or end < start:
         raise ValueError("its interval or its times are impossible")
+    if flags & 3 == _ENDS_AFTER_COUNT and count > _MAX_COUNT:
+        raise ValueError("its number of occurrences is impossible")
     month = _moment(month_offset).month
     # librra writes no month for "the first Monday in March", but starts the pattern on that day.
     starts_on_match = first_day.day <= 7 and first_day.isoweekday() % 7 in weekdays

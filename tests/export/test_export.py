@@ -126,6 +126,12 @@ def test_a_month_s_last_day_needs_no_bysetpos_which_some_readers_ignore(repeats,
     assert "BYSETPOS" not in event.rrule.value
 
 
+def test_an_impossible_count_costs_only_the_recurrence():
+    repeats = pattern(WEEKLY, 1, 1, [2], "2004-03-01", count=2**31)
+    (event,), report = exported(Kind.CALENDAR, [*MEETING, blob(0x4015, repeats)])
+    assert "rrule" not in event.contents and "impossible" in report.failures[0].message
+
+
 def test_deleted_and_changed_occurrences():
     record = [*MEETING, text(0x4208, "Pier"), text(0x1000, "usual"), blob(0x4015, WITH_EXCEPTIONS)]
     (series, moved), report = exported(Kind.CALENDAR, record)
