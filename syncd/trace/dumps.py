@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from syncd.text import count_of, format_size
 from syncd.trace import arrays
-from syncd.trace.model import DumpedArgument, Trace
+from syncd.trace.model import DumpedArgument, SkippedDump, Trace
 from syncd.trace.records import Flag
 from syncd.trace.rules import DATA_START, Rule
 from syncd.trace.totals import launches_by_binding
@@ -154,8 +154,10 @@ def _note_older_files(request: DumpRequest, dumps: Dumps) -> None:
 
 def _note_limits(trace: Trace, request: DumpRequest, dumps: Dumps) -> None:
     """A stated limit may end a series of dumps. It is a failure only if it cost a whole request."""
-    first_skipped = {each.kernel: each for each in reversed(trace.skipped_dumps)}
-    for kernel, number, limit, end in reversed(first_skipped.values()):
+    first_skipped: dict[str, SkippedDump] = {}
+    for skipped in trace.skipped_dumps:
+        first_skipped.setdefault(skipped.kernel, skipped)
+    for kernel, number, limit, end in first_skipped.values():
         enough = f"--dump-max-size {math.ceil((end - DATA_START) / 2**20)}M"
         cause = {
             "size": f"at the limit of {format_size(request.max_bytes)}; that launch needs {enough}",

@@ -46,12 +46,12 @@ def short_names(names: Iterable[str]) -> dict[str, str]:
 def function_name(name: str) -> str:
     """The name without its return type, namespaces, template arguments and parameters."""
     # The return type may be a template too.
-    bare = _collapse(_ANGLES, _collapse(_PARENTHESES, name.replace(_ANONYMOUS, ""), "\0"), "")
+    bare = collapse(_ANGLES, collapse(_PARENTHESES, name.replace(_ANONYMOUS, ""), "\0"), "")
     head = re.split(r"[<(\0]", bare, maxsplit=1)[0]
     return re.split(r"::| ", head)[-1] or name
 
 
-def _collapse(group: re.Pattern[str], text: str, replacement: str) -> str:
+def collapse(group: re.Pattern[str], text: str, replacement: str) -> str:
     """Replace nested groups, from the innermost outwards."""
     replaced = 1
     while replaced:
@@ -74,7 +74,7 @@ def _short_function(function: str, functions: Iterable[str]) -> str:
 def _template_words(name: str, function: str) -> dict[str, None]:
     """The words of the template arguments, in order."""
     text = name.replace(f"{_ANONYMOUS}::", "").partition(function)[2]
-    text = _collapse(_PARENTHESES, _LAMBDA.sub(r"{lambda\2 \1}", text), "")
+    text = collapse(_PARENTHESES, _LAMBDA.sub(r"{lambda\2 \1}", text), "")
     return dict.fromkeys(re.findall(r"(?:unsigned )?\w+", _LANGUAGE_WORDS.sub(" ", text)))
 
 

@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from typing import NamedTuple
 
+from syncd.trace.kernel_names import collapse
 from syncd.trace.plain_kernels import read_plain_kernel
 
 _COMMENTS = re.compile(r"//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
@@ -236,9 +237,7 @@ def cuda_parameters(signature: str) -> tuple[Parameter, ...]:
         depth += (signature[start] == ")") - (signature[start] == "(")
         if depth == 0:
             break
-    listed, removed = signature[start + 1 : -1], 1
-    while removed:
-        listed, removed = _BRACKETED.subn("", listed)
+    listed = collapse(_BRACKETED, signature[start + 1 : -1], "")
     return tuple(parse_parameter(each, named=False) for each in listed.split(","))
 
 
