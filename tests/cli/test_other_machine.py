@@ -4,10 +4,7 @@ import asyncio
 import json
 import os
 import pty
-import shutil
 import signal
-from contextlib import asynccontextmanager
-from pathlib import Path
 from urllib.parse import unquote
 
 import pytest
@@ -16,13 +13,10 @@ from syncd.client.client import Client
 from syncd.util.processes import child_process
 from syncd.util.text import user_name
 from tests.support.accelerators import start_with_accelerators, until
-from tests.support.daemons import PATIENCE, PROGRAMS, free_port, needs_root, run
+from tests.support.daemons import PATIENCE, PROGRAMS, free_port, needs_root
 from tests.support.nvml import COMPUTE
+from tests.support.ssh import SSHD, serving_ssh, set_up_ssh
 from tests.support.wire import modern_info
-
-SSHD = shutil.which("sshd", path=f"/usr/sbin:{PROGRAMS}")
-# Since OpenSSH 9.8, sshd runs sshd-session and sshd-auth, and expects them to be installed.
-UNPACKED_HELPERS = list(PROGRAMS.parent.glob("system/usr/lib/openssh/sshd-*"))
 
 pytestmark = [needs_root, pytest.mark.skipif(SSHD is None, reason="needs sshd")]
 
@@ -30,36 +24,9 @@ pytestmark = [needs_root, pytest.mark.skipif(SSHD is None, reason="needs sshd")]
 @pytest.fixture
 async def ssh(tmp_path):
     """Variables under which `ssh` uses only this test's key and settings."""
-    for key in ("host", "user"):
-        await run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", tmp_path / key)
-    (tmp_path / "ssh").write_text(
-        f"#!/bin/sh\nexec {shutil.which('ssh')} -F none -i {tmp_path}/user -o IdentityAgent=none "
-        '-o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null "$@"\n'
-    )
-    (tmp_path / "ssh").chmod(0o755)
-    users = Path("/etc/passwd").read_text() + "sshd:*:65533:65534::/run/sshd:/bin/false\n"
-    (tmp_path / "passwd").write_text(users)
+    await set_up_ssh(tmp_path)
     path = f"{tmp_path}:{os.environ['PATH']}"
     return {"PATH": path, "DBUS_SYSTEM_BUS_ADDRESS": "unix:path=/nonexistent"}
-
-
-@asynccontextmanager
-async def serving_ssh(folder, port, bus_socket, settings=""):
-    (folder / f"sshd-{port}.conf").write_text(
-        f"ListenAddress 127.0.0.1:{port}\nHostKey {folder}/host\nPidFile none\nStrictModes no\n"
-        f"AuthorizedKeysFile {folder}/user.pub\n{settings}\n"
-        + "".join(f"Sshd{path.name[5:]}Path {path}\n" for path in UNPACKED_HELPERS)
-    )
-    # In a mount namespace of its own, sshd finds its user, and our bus as the system bus.
-    script = (
-        "mount -t tmpfs -o mode=755 none /run; mkdir /run/sshd /run/dbus; "
-        'ln -s "$2" /run/dbus/system_bus_socket; '
-        'mount --bind "$1/passwd" /etc/passwd; exec "$0" -De -f "$1/sshd-$3.conf"'
-    )
-    command = ["unshare", "--mount", "sh", "-ec", script, SSHD, folder, bus_socket, str(port)]
-    async with child_process(command, stderr=asyncio.subprocess.PIPE) as sshd:
-        assert b"listening" in await sshd.stderr.readline()
-        yield f"root@127.0.0.1:{port}"
 
 
 @pytest.fixture

@@ -2,17 +2,15 @@
 
 import re
 import sys
-from pathlib import Path
 
 import pytest
 
 import syncd
 from syncd.config import Config, load_config
+from tests.docs.reader import ROOT
+from tests.docs.test_manual import NEW_PAGES, PAGES
 from tests.support.daemons import PROGRAMS, run
 from tests.support.programs import needs
-
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, language):
@@ -34,7 +32,7 @@ async def test_the_readme_and_the_bus_page(tmp_path):
 
 
 def python_examples():
-    for page in PAGES:
+    for page in sorted(set(PAGES) - set(NEW_PAGES)):
         for number, code in enumerate(blocks(page, "python"), 1):
             yield pytest.param(code, id=f"{page.name}-{number}")
     for path in sorted((ROOT / "docs" / "examples").rglob("*.py")):
