@@ -198,6 +198,9 @@ class SimulatedHandheld:
                 if size > codec.MAX_FRAME_BYTES:
                     raise ProtocolError(f"the host sent a request of {size:,} bytes")
                 reply = await self._reply_to(session, await reader.readexactly(size))
+                if reply is None:
+                    await reader.read()  # It stalls until the host hangs up.
+                    return
                 self._carry(size + len(reply))
                 await pacer.delay(size + len(reply))
                 writer.write(reply)
@@ -211,16 +214,26 @@ class SimulatedHandheld:
         """The reply to one call, or CallFailed. Override it to watch calls or to add faults."""
         return codec.encode_reply(self.options.generation, call, session.perform(call))
 
-    async def _reply_to(self, session: Session, request: bytes) -> bytes:
-        generation = self.options.generation
+    async def _reply_to(self, session: Session, request: bytes) -> bytes | None:
+        options, generation = self.options, self.options.generation
         try:
             call = codec.decode_request(generation, request)
         except NotSupported:
             return codec.encode_failure(generation, None, Error.NOT_IMPLEMENTED)
+        if (name := type(call).__name__) in options.stall_on:
+            return None
+        if name in options.hang_up_on:
+            raise EOFError
+        if name in options.fail_on:
+            return codec.encode_failure(generation, call, Error.GEN_FAILURE)
         try:
-            return await self.answer(session, call)
+            reply = await self.answer(session, call)
         except CallFailed as failure:
-            return codec.encode_failure(generation, call, failure.code)
+            reply = codec.encode_failure(generation, call, failure.code)
+        if name in options.short_reply_on:
+            length = (len(reply) - 4) // 2
+            return length.to_bytes(4, "little") + reply[4 : 4 + length]
+        return reply
 
     def _carry(self, byte_count: int) -> None:
         before, self._bytes_carried = self._bytes_carried, self._bytes_carried + byte_count

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from syncd.config import Address, Port
 from syncd.models import Generation
 from syncd.wince.handshake import LEGACY_PORT, MAX_PASSWORD_LENGTH, MODERN_PORT
+from syncd.wince.rapi.calls import Call
 
 MAX_NAME_LENGTH = 31
 
@@ -66,6 +67,10 @@ _network = partial(_option, "Network")
 _setting = partial(_network, from_environment=True)
 
 
+def _calls(help: str) -> Any:
+    return _trouble(frozenset(), f"{help} Repeatable.", "CALL")
+
+
 class SimulatorOptions(BaseModel):
     """Times are in seconds and sizes in bytes. Most may be changed while it runs."""
 
@@ -100,6 +105,10 @@ class SimulatorOptions(BaseModel):
     quirks: frozenset[Quirk] = _trouble(
         frozenset(), f"Repeatable. One of: {', '.join(Quirk)}.", "NAME", flag="--quirk"
     )
+    fail_on: frozenset[str] = _calls("Refuse this RAPI call, as SetFileTime.")
+    stall_on: frozenset[str] = _calls("Never answer this call.")
+    hang_up_on: frozenset[str] = _calls("End the session at this call.")
+    short_reply_on: frozenset[str] = _calls("Send half of this call's reply.")
     rapi_delay: Seconds = _trouble(0, "Open a legacy handheld's RAPI port late.", "SECONDS")
     ping_delay: Seconds = _trouble(0, "Answer each ping late.", "SECONDS")
     latency: Seconds = _trouble(0, "Delay each reply, as 0.004.", "SECONDS")
@@ -123,6 +132,9 @@ class SimulatorOptions(BaseModel):
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
+        known = {call.__name__ for call in Call.__subclasses__()}
+        if odd := (self.fail_on | self.stall_on | self.hang_up_on | self.short_reply_on) - known:
+            raise ValueError(f"{min(odd)} is not a RAPI call; they are {', '.join(sorted(known))}")
         if self.flash_root and self.generation is Generation.MODERN:
             raise ValueError("--flash-root is a Windows CE 5 handheld: add --generation legacy")
         if self.unlock_on_device and self.generation is Generation.LEGACY:

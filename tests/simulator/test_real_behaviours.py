@@ -1,9 +1,11 @@
 """The behaviours that owners and other clients report, seen through bare RAPI calls."""
 
+import asyncio
 import socket
 
 import pytest
 
+from syncd.errors import DeviceLost, ProtocolError
 from syncd.wince.rapi import calls
 from syncd.wince.win32 import Access, CallFailed, Disposition, Error, Share, to_filetime
 
@@ -100,3 +102,26 @@ async def test_an_unflushed_registry_is_saved_only_by_a_suspend(direct, suspende
     await unit.unplug()
     unit.boot()
     assert bool(unit.registry.get("HKLM/Software/App", "Port")) == suspended
+
+
+@pytest.mark.parametrize(
+    ("option", "error"),
+    [
+        ("fail_on", CallFailed),
+        ("stall_on", TimeoutError),
+        ("hang_up_on", DeviceLost),
+        ("short_reply_on", ProtocolError),
+    ],
+)
+async def test_one_call_can_be_made_to_go_wrong(direct, generation, option, error, monkeypatch):
+    monkeypatch.setattr("syncd.handheld.session._CANCEL_GRACE_SECONDS", 0)
+    _, handheld = await direct(generation, **{option: {"GetSystemInfo"}})
+    assert (await handheld.session.call(calls.GetVersionEx())).major
+    with pytest.raises(error):
+        async with asyncio.timeout(0.1 if error is TimeoutError else None):
+            await handheld.session.call(calls.GetSystemInfo())
+
+
+async def test_an_unknown_call_cannot_be_made_to_go_wrong(direct):
+    with pytest.raises(ValueError, match="SetTime is not a RAPI call"):
+        await direct(stall_on={"SetTime"})
