@@ -55,6 +55,10 @@ HANDHELD_SCRIPTS = {
         syncctl reg export HKLM machine.reg
         test -s contacts.vcf -a -s machine.reg
     """,
+    "report": """
+        syncctl report report.zip
+        test -s report.zip
+    """,
     "batch": """
         mine job.toml settings; closed scans
         cat > job.toml <<END

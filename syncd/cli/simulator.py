@@ -19,10 +19,11 @@ from syncd.cli.program import Command, passes_options_on
 from syncd.errors import InvalidInput, ServiceUnavailable
 from syncd.opencl.usage.simulated import MAX_SIMULATED
 from syncd.simulator.accelerators import SOCKET_VARIABLE, AcceleratorSimulator, load_descriptions
-from syncd.simulator.demo import demo_environment
+from syncd.simulator.demo import demo_environment, replay_environment
 from syncd.simulator.handheld import SimulatedHandheld
 from syncd.simulator.network import keep_line_up
 from syncd.simulator.options import SimulatorOptions
+from syncd.simulator.reports import read_report
 from syncd.util.processes import shell_exit_code
 from syncd.util.supervising import run_command
 from syncd.util.text import parse_size
@@ -48,6 +49,10 @@ async def demo(
         Path | None,
         typer.Option(metavar="FILE", help="Add the simulated accelerators that a file describes."),
     ] = None,
+    replay: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE.zip", help="Show a report's devices, and no others."),
+    ] = None,
 ) -> None:
     """Run a command beside a private daemon, with two simulated handhelds.
 
@@ -56,9 +61,16 @@ async def demo(
     Examples:
     syncd demo -- syncctl list
     syncd demo --gpus 4
+    syncd demo --replay report.zip -- syncctl status
     """
     simulated = (load_descriptions(accelerators) if accelerators else []) + [{}] * gpus
-    async with demo_environment(simulated, real_accelerators=not simulated) as environment:
+    if replay and simulated:
+        raise InvalidInput("--replay cannot be used with --gpus or --accelerators")
+    async with (
+        replay_environment(read_report(replay), note)
+        if replay
+        else demo_environment(simulated, real_accelerators=not simulated)
+    ) as environment:
         # The syncctl beside this syncd, even where its environment is not activated.
         programs = Path(sys.argv[0]).absolute().parent
         if (programs / "syncctl").exists() and str(programs) not in os.get_exec_path():

@@ -6,9 +6,9 @@ import socket
 import sys
 import termios
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from syncd.errors import DeviceLost, ProtocolError, SyncdError
 from syncd.models import Generation
@@ -33,6 +33,9 @@ Result = TypeVar("Result")
 
 class Session:
     """Owns the socket. Calls from several tasks take turns; handles belong to their session."""
+
+    # For --record. It gets each call, its start, any whole reply, and the bytes that are left over.
+    tap: ClassVar[Callable[["Session", Any, float, bytes | None, bytes], None] | None] = None
 
     def __init__(
         self,
@@ -160,12 +163,17 @@ class Session:
 
     async def _exchange(self, call: calls.Call[Any]) -> bytes:
         """Send what is unsent and take one reply. If cancelled, it can be resumed."""
-        while self._unsent and not self._send():
-            self._loop.add_writer(self._socket.fileno(), self._on_writable)
-            await self._wait()
-        while (body := self._take_frame(codec.reply_limit(call))) is None:
-            await self._wait()
-        return body
+        body, started = None, time.monotonic()
+        try:
+            while self._unsent and not self._send():
+                self._loop.add_writer(self._socket.fileno(), self._on_writable)
+                await self._wait()
+            while (body := self._take_frame(codec.reply_limit(call))) is None:
+                await self._wait()
+            return body
+        finally:
+            if Session.tap:
+                Session.tap(self, call, started, body, bytes(self._received))
 
     def _send(self) -> bool:
         """Send what the socket will take. True once the whole request has been sent."""

@@ -6,7 +6,7 @@ import os
 import socket
 import tempfile
 import threading
-from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Mapping
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -22,6 +22,7 @@ from syncd.simulator.accelerators import SOCKET_VARIABLE, AcceleratorSimulator
 from syncd.simulator.databases import sample_databases
 from syncd.simulator.handheld import SimulatedHandheld
 from syncd.simulator.options import SimulatorOptions
+from syncd.simulator.reports import Report
 from syncd.system.private_bus import private_bus
 from syncd.util.documents import describe_invalid
 from syncd.util.processes import child_process, die_with_parent, own_python
@@ -111,6 +112,16 @@ async def demo_environment(
             if generation is Generation.LEGACY:
                 for database in sample_databases():
                     handheld.machine.databases.add(database)
+        yield demo.environment
+
+
+@asynccontextmanager
+async def replay_environment(
+    report: Report, tell: Callable[[str], None]
+) -> AsyncIterator[dict[str, str]]:
+    """The demo with a report's devices and no others. Yields its environment."""
+    async with running_demo(real_accelerators=False) as demo:
+        tell(f"Replaying `{report.command}` of syncd {report.versions.get('client')}.")
         yield demo.environment
 
 

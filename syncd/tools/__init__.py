@@ -4,6 +4,9 @@ A line here adds a command to `syncctl`: its name, its "module:attribute", and i
 """
 
 COMMANDS = {
+    "Devices": {
+        "report": ("report.commands:report", "Save what a maintainer needs to mend a fault."),
+    },
     "Sharing": {
         "run": ("run.commands:run", "Reserve a device, and run a command on it."),
     },

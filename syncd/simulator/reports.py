@@ -1,0 +1,110 @@
+"""The report file: a zip with one JSON document, which comes from a stranger.
+
+Nothing in it is used as a path on this machine, or run.
+"""
+
+import io
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field, ValidationError
+
+from syncd.errors import InvalidInput, LimitExceeded
+from syncd.models import U32, Generation, Info, Problem, State, Text
+from syncd.system.doctor.findings import Finding
+from syncd.util.documents import describe_invalid
+from syncd.util.durable import Versioned, decode, write_atomically
+from syncd.wince.handshake import MAX_INFO_BYTES
+
+MEMBER = "report.json"
+MAX_FILE_BYTES = 8 * 2**20
+MAX_DOCUMENT_BYTES = 32 * 2**20
+MAX_HANDHELDS = 256
+MAX_EXCHANGES = 100_000
+
+Hex = Annotated[str, Field(pattern="^([0-9a-f]{2})*$")]
+Seconds = Annotated[float, Field(ge=0, le=1e9)]
+
+
+class Exchange(Info):
+    """A call, and the `received` bytes that came back. Those after `reply` are zeros.
+
+    `outcome` is what the recording syncd made of them, and is empty for a success.
+    """
+
+    session: U32
+    time: Seconds
+    seconds: Seconds
+    call: Text
+    request: Text
+    reply: Hex = ""
+    received: int = Field(0, ge=0, le=2**26)
+    outcome: Text = ""
+    ending: Literal["hang-up", "silence"] | None = None
+
+
+class RecordedHandheld(Info):
+    """`left` means that it had gone by the end. `checks` and `quirks` come from the self-test."""
+
+    generation: Generation
+    state: State
+    handshake: Hex = Field(max_length=2 * MAX_INFO_BYTES)
+    handshake_is_rebuilt: bool = False
+    left: bool = False
+    checks: dict[Text, Text] = Field(default_factory=dict, max_length=256)
+    quirks: dict[Text, bool | None] = Field(default_factory=dict, max_length=256)
+    exchanges: list[Exchange] = Field([], max_length=MAX_EXCHANGES, fail_fast=True)
+
+
+class Report(Versioned):
+    """`command` is a command's name, without its arguments."""
+
+    command: Text
+    versions: dict[Text, Text] = Field(max_length=256)
+    findings: list[Finding] = Field([], max_length=4096, fail_fast=True)
+    problems: list[Problem] = Field([], max_length=4096, fail_fast=True)
+    handhelds: list[RecordedHandheld] = Field([], max_length=MAX_HANDHELDS, fail_fast=True)
+
+
+def write_report(path: Path, report: Report) -> None:
+    document = report.model_dump_json(exclude_none=True).encode()
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w") as archive:
+        # A bare ZipInfo has no time or owner.
+        archive.writestr(zipfile.ZipInfo(MEMBER), document, zipfile.ZIP_DEFLATED)
+    if len(document) > MAX_DOCUMENT_BYTES or packed.tell() > MAX_FILE_BYTES:
+        raise LimitExceeded(f"{path} would be over a report's limits", "Record a smaller command.")
+    write_atomically(path, packed.getvalue())
+
+
+def read_report(path: Path) -> Report:
+    try:
+        with path.open("rb") as file:
+            return parse_report(file.read(MAX_FILE_BYTES + 1), path)
+    except OSError as error:
+        raise InvalidInput(f"cannot read {path}: {error.strerror}") from error
+
+
+def parse_report(data: bytes, subject: object) -> Report:
+    try:
+        return decode(_unpack(data), Report, subject)
+    except ValidationError as error:
+        raise InvalidInput(f"{subject} is not a report: {describe_invalid(error)}") from error
+    except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, RuntimeError) as error:
+        raise InvalidInput(f"{subject} is not a report: {error}") from error
+
+
+def _unpack(data: bytes) -> bytes:
+    if len(data) > MAX_FILE_BYTES:
+        raise ValueError(f"it is over the limit of {MAX_FILE_BYTES:,} bytes")
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        member = archive.getinfo(MEMBER)
+        # With other methods, zipfile unpacks more than it is asked for.
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise ValueError("it is packed with another method than deflate")
+        if member.file_size > MAX_DOCUMENT_BYTES:
+            raise ValueError(f"unpacked, it is over the limit of {MAX_DOCUMENT_BYTES:,} bytes")
+        with archive.open(member) as file:
+            return file.read(member.file_size)
