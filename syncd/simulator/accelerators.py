@@ -20,17 +20,24 @@ _REPLY_SECONDS = 60
 
 
 class _Entry(AcceleratorDescription):
-    count: int = Field(1, ge=1, le=MAX_SIMULATED)
+    count: int = Field(1, ge=1, le=MAX_SIMULATED, description="How many there are like it.")
 
 
-class _DescriptionFile(BaseModel, extra="forbid", defer_build=True):
+class DescriptionFile(BaseModel, extra="forbid", defer_build=True):
+    """The accelerators that `syncd demo --accelerators FILE` simulates.
+
+    Memory is a number of bytes, or text such as "80G".
+    """
+
     version: Annotated[int, format_version(FORMAT_VERSION)] = FORMAT_VERSION
-    accelerator: list[_Entry] = Field(min_length=1, max_length=MAX_SIMULATED)
+    accelerator: list[_Entry] = Field(
+        min_length=1, max_length=MAX_SIMULATED, description="At most 256 in all."
+    )
 
 
 def load_descriptions(path: Path) -> list[dict[str, object]]:
     """The fields of each accelerator in a user's file."""
-    entries = load_toml(path, _DescriptionFile).accelerator
+    entries = load_toml(path, DescriptionFile).accelerator
     if sum(entry.count for entry in entries) > MAX_SIMULATED:
         raise InvalidInput(f"{path}: more than the limit of {MAX_SIMULATED} accelerators")
     return [entry.model_dump(exclude={"count"}) for entry in entries for _ in range(entry.count)]

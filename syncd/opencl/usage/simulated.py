@@ -35,29 +35,34 @@ class _Strict(BaseModel):
 
 
 class SimulatedProcess(_Strict):
-    pid: int = Field(ge=1, lt=2**32)
-    uid: U32 | None = Field(default_factory=os.getuid)
-    memory: Size = 0
-    type: Literal["compute", "graphics", "compute+graphics"] = "compute"
+    pid: int = Field(ge=1, lt=2**32, description="It need not exist.")
+    uid: U32 | None = Field(default_factory=os.getuid, description="By default, yours.")
+    memory: Size = Field(0, description="What it uses on the card.")
+    type: Literal["compute", "graphics", "compute+graphics"] = Field(
+        "compute", description="How it uses the card."
+    )
 
 
 class AcceleratorDescription(_Strict):
-    """A figure that is None is one that the card cannot give."""
-
-    name: str = Field("GPU", min_length=1, max_length=64)
-    type: Literal["gpu", "cpu", "accelerator", "custom"] = "gpu"
-    memory: Size = 16 * 2**30
-    compute_units: int = Field(64, ge=1, lt=2**32)
-    busy_percent: Percent | None = 0
-    # By default, the sum of its processes' memory.
-    memory_used: Size | None = None
-    temperature_celsius: Measurement | None = 35
-    power_watts: Measurement | None = 20
-    processes: list[SimulatedProcess] | None = Field([], max_length=256)
-    asleep: bool = False
-    # How long each reading takes.
-    reading_seconds: float = Field(0, ge=0, le=86400)
-    fault: Literal["none", "unreadable", "lost"] = "none"
+    # A figure that is None is one that the card cannot give.
+    name: str = Field("GPU", min_length=1, max_length=64, description='Shown after "Simulated".')
+    type: Literal["gpu", "cpu", "accelerator", "custom"] = Field(
+        "gpu", description="Its OpenCL type."
+    )
+    memory: Size = Field(16 * 2**30, description="All that it has.")
+    compute_units: int = Field(64, ge=1, lt=2**32, description="As OpenCL counts them.")
+    busy_percent: Percent | None = Field(0, description="Its load.")
+    memory_used: Size | None = Field(None, description="By default, that of its processes.")
+    temperature_celsius: Measurement | None = Field(35, description="Its temperature.")
+    power_watts: Measurement | None = Field(20, description="The power that it draws.")
+    processes: list[SimulatedProcess] | None = Field(
+        [], max_length=256, description="Its users' programs."
+    )
+    asleep: bool = Field(False, description="Whether it is powered down, and gives no figures.")
+    reading_seconds: float = Field(0, ge=0, le=86400, description="How long each reading takes.")
+    fault: Literal["none", "unreadable", "lost"] = Field(
+        "none", description="What a reading finds."
+    )
 
     def figures(self) -> Figures:
         """What a vendor's reader would answer for this card, after `reading_seconds`."""
