@@ -7,13 +7,19 @@ VENV = .venv
 TESTS =
 
 .DEFAULT_GOAL := run
-.PHONY: run test lint bench fuzz setup bus-and-driver interfaces clean
+.PHONY: run test test-oldest lint bench fuzz setup bus-and-driver interfaces clean
 
 run: bus-and-driver
 	@$(VENV)/bin/syncd demo -- syncctl list
 
 test: setup
 	$(VENV)/bin/pytest -q -n auto --dist worksteal $(TESTS)
+
+# The suite, in an environment of its own that has each lower bound of pyproject.toml exactly.
+test-oldest:
+	@mkdir -p build
+	grep -oE '[a-z-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' >build/oldest.txt
+	PIP_CONSTRAINT="$(CURDIR)/build/oldest.txt" $(MAKE) test VENV=build/oldest
 
 lint: setup
 	$(VENV)/bin/ruff check .
