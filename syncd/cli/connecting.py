@@ -17,6 +17,7 @@ from syncd.client.client import Client
 from syncd.client.connection import shared_daemon_expected, ssh_may_prompt
 from syncd.errors import DeviceLost, MalformedReply, ServiceUnavailable, SyncdError
 from syncd.selection import matching
+from syncd.system.debian import install_command
 
 if TYPE_CHECKING:
     from syncd.handheld.device import Handheld
@@ -73,7 +74,7 @@ async def connect(host: Host = None, *, shared: bool = False) -> AsyncIterator[C
     if embedded and shared:
         raise ServiceUnavailable(
             "this command needs the shared daemon, and syncd is not installed as a service",
-            "Install it with `sudo make install`, or try the command inside `syncd demo`.",
+            f"Install it with `{install_command()}`, or try the command inside `syncd demo`.",
         )
     if embedded:
         notify("syncd is not installed as a service; running it for this command only")

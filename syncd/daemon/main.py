@@ -132,7 +132,7 @@ async def _own_name(connection: Connection) -> None:
     except AccessDenied as refusal:
         raise AccessDenied(
             f"the bus does not let this user own the name {SERVICE}",
-            "Install the service with `sudo make install`, or try it with `syncd demo`.",
+            "Only the service may, and `syncctl doctor` checks it. To try syncd: `syncd demo`.",
         ) from refusal
 
 

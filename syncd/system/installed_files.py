@@ -8,10 +8,12 @@ import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, ConfigDict, Field, ValidationError
+from typer.completion import get_completion_script  # type: ignore[attr-defined]
 
 from syncd.errors import InvalidInput, SyncdError
 from syncd.util.documents import describe_invalid
@@ -34,6 +36,11 @@ _BUS_FOLDERS = {
     ".xml": "/usr/share/dbus-1/interfaces",
 }
 _SYSTEMD_FOLDERS = {".network": "/usr/lib/systemd/network", ".rules": "/usr/lib/udev/rules.d"}
+_COMPLETIONS = {
+    "bash": "/usr/share/bash-completion/completions/{}",
+    "fish": "/usr/share/fish/vendor_completions.d/{}.fish",
+    "zsh": "/usr/share/zsh/vendor-completions/_{}",
+}
 _PROGRAM = re.compile(r"/usr/bin/(syncd|syncctl)\b")
 # Units and D-Bus activation files escape these characters differently.
 _NOT_QUOTABLE = re.compile(r"""[%$"'\\`]""")
@@ -67,6 +74,17 @@ def system_files(program: Path) -> Files:
         target: _PROGRAM.sub(command, source.read_text("utf-8")).encode()
         for target, source in _sources().items()
     }
+
+
+def completions() -> Files:
+    files = {}
+    for name, (shell, path) in product(("syncctl", "syncd"), _COMPLETIONS.items()):
+        variable = f"_{name.upper()}_COMPLETE"
+        script = get_completion_script(prog_name=name, complete_var=variable, shell=shell)
+        # zsh runs the file at the first Tab, which would otherwise only define the function.
+        ending = f"\n_{name}_completion\n" if shell == "zsh" else "\n"
+        files[PurePosixPath(path.format(name))] = (script + ending).encode()
+    return files
 
 
 def _sources() -> dict[PurePosixPath, Path]:
@@ -132,11 +150,14 @@ class Tree:
         except (FileNotFoundError, NotADirectoryError):
             return None
 
+    def outdated(self, files: Files) -> list[PurePosixPath]:
+        return [path for path in files if self._digest(path) != _sha256(files[path])]
+
     def install(self, files: Files, code_digest: str) -> bool:
         """Replace the last installation with `files`. Returns False if nothing changed."""
         old = self.record() or InstallRecord()
         digests = {path: _sha256(content) for path, content in files.items()}
-        outdated = [path for path in files if self._digest(path) != digests[path]]
+        outdated = self.outdated(files)
         self._refuse_to_overwrite(outdated, old)
         folders = sorted({*old.folders, *self._missing_folders([*files, RECORD_FILE])})
         new = InstallRecord(code_sha256=code_digest, files=digests, folders=folders)

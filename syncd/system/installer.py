@@ -13,6 +13,7 @@ from pathlib import Path
 import syncd
 from syncd.bus.names import BUS, BUS_PATH
 from syncd.errors import InvalidInput, NotAuthorized, SyncdError
+from syncd.system import debian
 from syncd.system.executables import ToolFailed, find_tool, require_tool, run_tool
 from syncd.system.installed_files import (
     SERVICE_USER,
@@ -21,6 +22,7 @@ from syncd.system.installed_files import (
     Files,
     Reporter,
     Tree,
+    completions,
     system_files,
 )
 from syncd.system.usb import usb_handhelds
@@ -55,22 +57,22 @@ class Installer:
         """Returns False if everything was already in place."""
         if self.root is None:
             self._require_root()
+            if debian.is_installed():
+                await self._set_up_package()
+                return False
             check_running_program()
             require_tool("systemd-sysusers")
-        files = system_files(program or self._program()) | manuals
+        files = system_files(program or self._program()) | manuals | completions()
         changed = self._tree.install(files, code_digest())
         # Do this even if no file changed, since an earlier run may have been interrupted here.
         if self.root is None:
-            await self._run("systemd-sysusers", str(SYSUSERS_FILE))
-            await self._close_batch_folder()
-            if await self._reload():
-                await self._adopt_docked_handhelds()
-                if changed:
-                    await self._run("systemctl", "try-restart", *_UNITS_TO_RESTART)
+            await self._put_into_effect(restart=changed)
         return changed
 
     async def uninstall(self) -> bool:
         """Returns False if nothing was installed."""
+        if self.root is None and debian.is_running_program():
+            raise SyncdError("this syncd is the Debian package's", "Run `sudo apt remove syncd`.")
         if (record := self._tree.record()) is None:
             return False
         if self.root is None:
@@ -98,6 +100,28 @@ class Installer:
         if os.geteuid() and not self.dry_run:
             advice = "Use sudo, or stage the files with --root."
             raise NotAuthorized("only root can change the system's files", advice)
+
+    async def _set_up_package(self) -> None:
+        """dpkg has written the files, and the package's postinst script runs this."""
+        if not debian.is_running_program():
+            raise SyncdError(
+                "the Debian package syncd is installed, and owns the service's files",
+                "Upgrade it with a package from `make deb`, or first run `sudo apt remove syncd`.",
+            )
+        await self._put_into_effect(restart=True)
+        if damaged := self._tree.outdated(system_files(Path("/usr/bin/syncd"))):
+            raise SyncdError(
+                f"{damaged[0]} is missing or was changed",
+                "Restore it from the package's file: `sudo apt reinstall ./syncd_*.deb`.",
+            )
+
+    async def _put_into_effect(self, *, restart: bool) -> None:
+        await self._run("systemd-sysusers", str(SYSUSERS_FILE))
+        await self._close_batch_folder()
+        if await self._reload():
+            await self._adopt_docked_handhelds()
+            if restart:
+                await self._run("systemctl", "try-restart", *_UNITS_TO_RESTART)
 
     async def _close_batch_folder(self) -> None:
         """systemd does this only when a job starts, and one that has collected may never again."""

@@ -18,6 +18,7 @@ from syncd.errors import (
     Unreachable,
 )
 from syncd.models import DaemonInfo, Kind
+from syncd.system.debian import install_command
 from syncd.system.doctor.drivers import examine_device_nodes, examine_drivers, examine_nvidia
 from syncd.system.doctor.findings import (
     Finding,
@@ -33,7 +34,6 @@ from syncd.system.doctor.links import examine_links
 from syncd.system.doctor.machine import Machine
 from syncd.util.text import user_name
 
-_INSTALL = "Install it with `sudo make install`."
 _RIGHTS = {Kind.HANDHELD: "use handhelds", Kind.ACCELERATOR: "reserve accelerators"}
 
 
@@ -93,7 +93,8 @@ async def _examine_service(bus: str | None, timeout: float, machine: Machine) ->
             "syncd is neither running nor installed on this bus,"
             " so no accelerator can be reserved and no handheld can connect"
         )
-        return Service([reached, problem("not-installed", message, _INSTALL).about("service")])
+        remedy = f"Install it with `{install_command()}`."
+        return Service([reached, problem("not-installed", message, remedy).about("service")])
     try:
         async with Client(bus, timeout) as client:
             daemon, handhelds = await client.daemon(), await client.handhelds()
