@@ -285,7 +285,7 @@ def _toolkit(root: Path) -> list[Path]:
 
 
 def _package_folders(command: Sequence[str]) -> Iterator[Path]:
-    """The command may belong to another Python environment than syncd does."""
-    if program := shutil.which(command[0]):
+    """The command may belong to another Python environment than syncd does, and so may pip."""
+    for program in filter(None, map(shutil.which, (command[0], "pip"))):
         yield from Path(program).absolute().parent.parent.glob("lib/python3*/site-packages")
     yield from (Path(folder).absolute() for folder in sys.path if folder)
