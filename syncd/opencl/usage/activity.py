@@ -9,6 +9,8 @@ _DESKTOP_PROCESS_BYTES = 2**30
 # An idle card has memory in use for its driver and, where processes are unknown, for a desktop.
 _IDLE_BYTES = 2 * 2**30
 _IDLE_SHARE = 0.25
+# An integrated GPU keeps the whole desktop in the host's memory, which can fill a quarter of it.
+_INTEGRATED_IDLE_SHARE = 0.5
 
 
 def is_in_use(device: DeviceInfo, usage: Usage | None) -> bool:
@@ -30,7 +32,9 @@ def is_in_use(device: DeviceInfo, usage: Usage | None) -> bool:
     # Not every process can be seen: some drivers list none, and a container hides those outside it.
     listed = sum(process.memory_bytes or 0 for process in usage.processes or ())
     unexplained = (usage.memory_used_bytes or 0) - listed
-    return unexplained > max(_IDLE_BYTES, _IDLE_SHARE * device.memory_bytes)
+    integrated = device.opencl.get("CL_DEVICE_HOST_UNIFIED_MEMORY")
+    share = _INTEGRATED_IDLE_SHARE if integrated else _IDLE_SHARE
+    return unexplained > max(_IDLE_BYTES, share * device.memory_bytes)
 
 
 def computing_processes(usage: AcceleratorUsage) -> list[ProcessUsage]:

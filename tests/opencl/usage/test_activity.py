@@ -41,6 +41,14 @@ def test_who_makes_a_card_taken(memory, figures, expected):
     assert is_in_use(card(memory * GIB), AcceleratorUsage(**figures)) is expected
 
 
+@pytest.mark.parametrize(("used", "expected"), [(5, False), (9, True)])
+def test_a_desktop_may_fill_more_of_an_integrated_gpu(used, expected):
+    usage = AcceleratorUsage(busy_percent=3, memory_used_bytes=used * GIB, processes=[])
+    unified = {"opencl": {"CL_DEVICE_HOST_UNIFIED_MEMORY": True}}
+    assert is_in_use(card(16 * GIB).model_copy(update=unified), usage) is expected
+    assert is_in_use(card(16 * GIB), usage)
+
+
 def test_only_a_card_can_be_in_use():
     busy = AcceleratorUsage(busy_percent=100)
     assert is_in_use(card(GIB), busy)
