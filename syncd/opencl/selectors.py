@@ -84,6 +84,17 @@ def is_intel_gpu(device: AcceleratorInfo) -> bool:
     return device.type == "gpu" and by_vendor
 
 
+def source_of(device: AcceleratorInfo) -> str | None:
+    """The name of the reader of a device's usage, if there is one."""
+    if device.type == "cpu":
+        return "cpu"
+    if is_nvidia(device):
+        return "nvidia" if device.pci_address or device.uuid else None
+    if is_amd_gpu(device) and device.pci_address:
+        return "amd"
+    return "intel" if is_intel_gpu(device) and device.pci_address else None
+
+
 def vendor_id(device: AcceleratorInfo) -> object:
     return device.opencl.get("CL_DEVICE_VENDOR_ID")
 

@@ -10,6 +10,7 @@ from typing import Annotated
 from pydantic import BaseModel, Field
 
 from syncd.errors import InvalidInput, ServiceUnavailable
+from syncd.opencl.usage.recording import RecordedAccelerator, replay
 from syncd.opencl.usage.simulated import MAX_SIMULATED, AcceleratorDescription
 from syncd.util.documents import format_version, load_toml
 
@@ -57,6 +58,9 @@ class AcceleratorSimulator:
         device_id = f"simulated-{secrets.token_hex(4)}"
         self._request("add", device_id, fields)
         return device_id
+
+    def replay(self, recorded: RecordedAccelerator) -> None:
+        self._request("replay", recorded.id, replay(recorded).model_dump())
 
     def change(self, device_id: str, fields: Mapping[str, object]) -> None:
         self._request("change", device_id, fields)

@@ -122,6 +122,8 @@ async def replay_environment(
     """The demo with a report's devices and no others. Yields its environment."""
     async with running_demo(real_accelerators=False) as demo:
         tell(f"Replaying `{report.command}` of syncd {report.versions.get('client')}.")
+        for accelerator in report.accelerators:
+            demo.accelerators.replay(accelerator)
         yield demo.environment
 
 

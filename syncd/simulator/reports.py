@@ -13,6 +13,8 @@ from pydantic import Field, ValidationError
 
 from syncd.errors import InvalidInput, LimitExceeded
 from syncd.models import U32, Generation, Info, Problem, State, Text
+from syncd.opencl.usage.recording import RecordedAccelerator
+from syncd.opencl.usage.simulated import MAX_SIMULATED
 from syncd.system.doctor.findings import Finding
 from syncd.util.documents import describe_invalid
 from syncd.util.durable import Versioned, decode, write_atomically
@@ -65,6 +67,7 @@ class Report(Versioned):
     versions: dict[Text, Text] = Field(max_length=256)
     findings: list[Finding] = Field([], max_length=4096, fail_fast=True)
     problems: list[Problem] = Field([], max_length=4096, fail_fast=True)
+    accelerators: list[RecordedAccelerator] = Field([], max_length=MAX_SIMULATED, fail_fast=True)
     handhelds: list[RecordedHandheld] = Field([], max_length=MAX_HANDHELDS, fail_fast=True)
 
 

@@ -13,6 +13,7 @@ from syncd.opencl.pinning import pin_variables
 from syncd.opencl.probe import identity
 from syncd.opencl.probe.runner import probe_driver
 from syncd.opencl.selectors import vendor_variables, with_selectors
+from syncd.opencl.usage.host import Host
 from tests.support.drivers import gpu
 
 NVIDIA, AMD, INTEL = 0x10DE, 0x1002, 0x8086
@@ -95,7 +96,8 @@ def test_the_options_for_containers_survive_a_shell(tmp_path, monkeypatch):
 
 
 async def test_amd_cards_in_several_pci_domains(drivers, tmp_path, monkeypatch):
-    monkeypatch.setattr(identity, "KFD_NODES", tmp_path / "nodes")
+    monkeypatch.setattr(identity, "Host", lambda: Host(tmp_path))
+    folder = tmp_path / "sys/class/kfd/kfd/topology"
     cards = [
         gpu(extensions="cl_amd_device_attribute_query", raw={0x4037: topology})
         for topology in (struct.pack("I17x3B", 1, bus, 0, 0) for bus in (0xC1, 0xC1, 0))
@@ -108,9 +110,9 @@ async def test_amd_cards_in_several_pci_domains(drivers, tmp_path, monkeypatch):
     assert await addresses() == ["", "", ""]
     nodes = {0: (0, 0, 0), 2: (440, 0, 0xC100), 9: (440, 1, 0xC100), 10: (440, 2, 0)}
     for number, (simds, domain, location) in nodes.items():
-        (tmp_path / f"nodes/{number}").mkdir(parents=True)
+        (folder / f"nodes/{number}").mkdir(parents=True)
         text = f"simd_count {simds}\nlocation_id {location}\ndomain {domain}\n"
-        (tmp_path / f"nodes/{number}/properties").write_text(text)
+        (folder / f"nodes/{number}/properties").write_text(text)
     assert await addresses() == ["0000:c1:00.0", "0001:c1:00.0", "0002:00:00.0"]
 
 

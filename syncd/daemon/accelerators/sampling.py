@@ -15,7 +15,7 @@ from syncd.daemon.states import States
 from syncd.errors import DriverFailed
 from syncd.models import AcceleratorInfo, AcceleratorUsage, Text
 from syncd.opencl.children import Child
-from syncd.opencl.selectors import is_amd_gpu, is_intel_gpu, is_nvidia
+from syncd.opencl.selectors import source_of
 from syncd.opencl.usage.readers import Card
 from syncd.util.durations import format_timestamp
 
@@ -35,17 +35,6 @@ class _CardReading(AcceleratorUsage):
     lost: bool = False
     # An error that the driver has reported since the last reading, such as "XID 79".
     error: Text = ""
-
-
-def source_of(device: AcceleratorInfo) -> str | None:
-    """The name of the reader for a device, if there is one."""
-    if device.type == "cpu":
-        return "cpu"
-    if is_nvidia(device):
-        return "nvidia" if device.pci_address or device.uuid else None
-    if is_amd_gpu(device) and device.pci_address:
-        return "amd"
-    return "intel" if is_intel_gpu(device) and device.pci_address else None
 
 
 class Sampler(ABC):
@@ -158,7 +147,7 @@ class VendorSampler(Sampler):
     async def ask(self, cards: Sequence[AcceleratorInfo]) -> dict[str, Any]:
         if self._lingering:
             self._lingering.cancel()
-        wanted = [card.model_dump(include=set(Card._fields)) for card in cards]
+        wanted = [Card.of(card)._asdict() for card in cards]
         outcome = await self._child.ask({"source": self._source, "cards": wanted}, HUNG_SECONDS)
         if outcome.failure:
             raise DriverFailed(outcome.error or outcome.failure)

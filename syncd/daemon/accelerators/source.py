@@ -14,18 +14,20 @@ from syncd.bus import names
 from syncd.bus.interfaces import Interface
 from syncd.bus.names import ACTIONS
 from syncd.daemon.accelerators.probing import Losses, Prober
-from syncd.daemon.accelerators.sampling import HUNG_SECONDS, Sampler, VendorSampler, source_of
+from syncd.daemon.accelerators.sampling import HUNG_SECONDS, Sampler, VendorSampler
 from syncd.daemon.access import Right
 from syncd.daemon.registry import HANDHELD_ID_PREFIX
 from syncd.daemon.source import Parts, SharedReading, Source, in_background
 from syncd.daemon.states import States
 from syncd.errors import DriverFailed, InvalidInput, SyncdError
 from syncd.models import AcceleratorInfo, DeviceInfo, Kind, Problem
+from syncd.opencl.children import MAX_MESSAGE_BYTES
+from syncd.opencl.selectors import source_of
 from syncd.opencl.usage.simulated import (
     LISTEN_VARIABLE,
     MAX_SIMULATED,
-    PLATFORM,
     AcceleratorDescription,
+    ReplayedAccelerator,
     SimulationRequest,
 )
 from syncd.util.documents import describe_invalid
@@ -111,7 +113,7 @@ class Accelerators(Source):
 class SimulatedCard(Sampler):
     """Each is read by itself, so that a slow one holds up no other."""
 
-    description: AcceleratorDescription
+    description: AcceleratorDescription | ReplayedAccelerator
     info: AcceleratorInfo
 
     def __init__(
@@ -144,7 +146,9 @@ class Simulation:
     @asynccontextmanager
     async def listening(self, path: Path) -> AsyncIterator[None]:
         try:
-            server = await asyncio.start_unix_server(self._serve, path, start_serving=False)
+            server = await asyncio.start_unix_server(
+                self._serve, path, start_serving=False, limit=MAX_MESSAGE_BYTES
+            )
             path.chmod(0o600)
         except OSError as error:
             raise InvalidInput(f"cannot listen for the simulator on {path}: {error}") from error
@@ -165,22 +169,23 @@ class Simulation:
 
     def _apply(self, request: SimulationRequest) -> None:
         listed = self._registry.with_id(request.id)
-        if request.action == "add":
+        if request.action in ("add", "replay"):
             if listed:
                 raise InvalidInput(f"{request.id} is connected already")
             if len(self.cards) >= MAX_SIMULATED:
                 raise InvalidInput(f"at most {MAX_SIMULATED} accelerators can be simulated")
-            description = AcceleratorDescription.model_validate(request.fields)
+            model = AcceleratorDescription if request.action == "add" else ReplayedAccelerator
+            description = model.model_validate(request.fields)
             card = SimulatedCard(self._states, self._on_complaints, self._unplug)
             card.description, self.cards[request.id] = description, card
-            card.info = self._registry.add(_info(request.id, description))
+            card.info = self._registry.add(description.info(request.id))
         elif request.id not in self.cards or not listed:
             raise InvalidInput(f"{request.id} is not a connected, simulated accelerator")
         elif request.action == "change":
             card = self.cards[request.id]
             fields = dict(card.description) | request.fields
             card.description = AcceleratorDescription.model_validate(fields)
-            card.info = _info(request.id, card.description).model_copy(update={"path": listed.path})
+            card.info = card.description.info(request.id).model_copy(update={"path": listed.path})
             card.reading.cancel()
             card.reading.make_due_in(0)
             self._registry.replace(card.info)
@@ -192,18 +197,3 @@ class Simulation:
         card.reading.cancel()
         self._losses.remove(card.info, why)
         self._on_complaints()
-
-
-def _info(device_id: str, card: AcceleratorDescription) -> AcceleratorInfo:
-    name = f"{PLATFORM} {card.name.removeprefix(PLATFORM).strip()}".strip()
-    return AcceleratorInfo(
-        id=device_id,
-        name=name,
-        model=name,
-        vendor=PLATFORM,
-        platform=PLATFORM,
-        type=card.type,
-        compute_units=card.compute_units,
-        memory_bytes=card.memory,
-        opencl={"CL_DEVICE_TYPE": [f"CL_DEVICE_TYPE_{card.type.upper()}"]},
-    )

@@ -5,12 +5,12 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from syncd.models import U32, AcceleratorInfo, Info, OpenCLValue, Text
 from syncd.opencl.drivers import Driver
 from syncd.opencl.probe.decoding import pci_address
 from syncd.opencl.selectors import ROCM, selectors_of, with_selectors
+from syncd.opencl.usage.host import Host
 from syncd.opencl.usage.readers import kfd_nodes
 
 Properties = Mapping[str, OpenCLValue]
@@ -18,8 +18,6 @@ Properties = Mapping[str, OpenCLValue]
 # A device that claims several types, as the Oclgrind simulator does, runs on the CPU.
 _TYPES = ("cpu", "gpu", "accelerator")
 _MEGAHERTZ = 10**6
-
-KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 
 
 class FoundDevice(Info):
@@ -34,7 +32,7 @@ def describe_devices(
     driver: Driver, found: Sequence[FoundDevice], environment: Mapping[str, str] = os.environ
 ) -> list[AcceleratorInfo]:
     """The Infos of the devices that one driver showed under `environment`, with distinct ids."""
-    devices = [_describe(driver, device) for device in found]
+    devices = [describe_device(driver, device) for device in found]
     devices = _with_pci_domains(with_selectors(devices, environment))
     # Some drivers give every card one UUID, and the parts of a divided card share its address.
     uses = Counter(key for device in devices for key in _hardware_ids(device))
@@ -91,7 +89,8 @@ def digest(*parts: str) -> str:
     return f"{zlib.crc32(ascii(parts).encode()):08x}"
 
 
-def _describe(driver: Driver, found: FoundDevice) -> AcceleratorInfo:
+def describe_device(driver: Driver, found: FoundDevice) -> AcceleratorInfo:
+    """What follows from a device's own properties. It has no id yet."""
     properties = found.opencl
     name = _text(properties, "CL_DEVICE_NAME") or "Unnamed device"
     uuid = _text(properties, "CL_DEVICE_UUID_KHR")
@@ -163,7 +162,7 @@ def _with_pci_domains(devices: Sequence[AcceleratorInfo]) -> list[AcceleratorInf
     """
     if not any(map(_lacks_domain, devices)):
         return list(devices)
-    known = list(kfd_nodes(KFD_NODES))
+    known = list(kfd_nodes(Host()))
     addresses = [_full_address(each, known) if _lacks_domain(each) else None for each in devices]
     uses = Counter(addresses)
     return [

@@ -4,12 +4,12 @@ Each request is a line of JSON on a Unix socket. The reply is a JSON string: the
 """
 
 import os
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from syncd.errors import InvalidInput
-from syncd.models import U32, Measurement, Percent
+from syncd.models import U32, AcceleratorInfo, Measurement, Percent
 from syncd.opencl.usage.readers import Figures
 from syncd.util.text import parse_size
 
@@ -64,6 +64,20 @@ class AcceleratorDescription(_Strict):
         "none", description="What a reading finds."
     )
 
+    def info(self, device_id: str) -> AcceleratorInfo:
+        name = f"{PLATFORM} {self.name.removeprefix(PLATFORM).strip()}".strip()
+        return AcceleratorInfo(
+            id=device_id,
+            name=name,
+            model=name,
+            vendor=PLATFORM,
+            platform=PLATFORM,
+            type=self.type,
+            compute_units=self.compute_units,
+            memory_bytes=self.memory,
+            opencl={"CL_DEVICE_TYPE": [f"CL_DEVICE_TYPE_{self.type.upper()}"]},
+        )
+
     def figures(self) -> Figures:
         """What a vendor's reader would answer for this card, after `reading_seconds`."""
         if self.fault != "none":
@@ -96,9 +110,26 @@ class AcceleratorDescription(_Strict):
         return self
 
 
-class SimulationRequest(_Strict):
-    """`fields` are those of AcceleratorDescription. A change keeps those that it leaves out."""
+class ReplayedAccelerator(_Strict):
+    """A card from a report, with what its vendor's reader made of the recorded answers."""
 
-    action: Literal["add", "change", "unplug"]
+    device: AcceleratorInfo
+    reading: Figures
+    reading_seconds: ClassVar[float] = 0
+
+    def info(self, device_id: str) -> AcceleratorInfo:
+        return self.device.model_copy(update={"id": device_id})
+
+    def figures(self) -> Figures:
+        return self.reading
+
+
+class SimulationRequest(_Strict):
+    """`fields` are those of AcceleratorDescription. A change keeps those that it leaves out.
+
+    For a replay, they are those of ReplayedAccelerator.
+    """
+
+    action: Literal["add", "replay", "change", "unplug"]
     id: str
     fields: dict[str, object] = Field(default_factory=dict)

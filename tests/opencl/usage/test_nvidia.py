@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from syncd.opencl.children import Child
-from syncd.opencl.usage.readers import has_host_pids
+from syncd.opencl.usage.host import Host
 from syncd.util.processes import child_process
 from tests.support.accelerators import start_with_accelerators, until
 from tests.support.daemons import PATIENCE, needs_root, run
@@ -119,7 +119,7 @@ print(work({request(nvml)!r}, print)["card"]["processes"][0]["uid"])
     command = [sys.executable, "-c", program]
     inside = await run("unshare", "--pid", "--fork", "--mount-proc", *command, env=nvml.env)
     assert inside.out.split()[-1] == "None"
-    if has_host_pids():
+    if Host().has_host_pids():
         assert (await run(*command, env=nvml.env)).out.split()[-1] == "0"
 
 

@@ -1,17 +1,21 @@
 """The readers of sysfs and /proc, on folders laid out as the kernel's documents describe."""
 
 import os
+from functools import cache
 
 import pytest
 
-from syncd.daemon.accelerators.sampling import source_of
 from syncd.models import AcceleratorInfo
-from syncd.opencl.usage import readers
+from syncd.opencl.selectors import source_of
+from syncd.opencl.usage import host
+from syncd.opencl.usage.host import Host
 from syncd.opencl.usage.readers import Card, CpuReader
 from syncd.opencl.usage.worker import open_reader, read_card
 
 GIB = 2**30
 CARD = Card("card", "0001:c3:00.0", memory_bytes=8 * GIB)
+# A reader is kept for as long as its host is the same.
+host_at = cache(Host)
 
 
 def write(folder, files):
@@ -20,9 +24,9 @@ def write(folder, files):
         (folder / name).write_text(f"{value}\n")
 
 
-def read(source, sysfs, files, card=CARD):
-    write(card.folder(sysfs), {"uevent": "DRIVER=some\nPCI_CLASS=30000", **files})
-    figures = read_card(open_reader(source, sysfs), card, sysfs)
+def read(source, root, files, card=CARD):
+    write(root / card.folder, {"uevent": "DRIVER=some\nPCI_CLASS=30000", **files})
+    figures = read_card(open_reader(source, host_at(root)), card, host_at(root))
     return {name: value for name, value in figures.items() if value is not None}
 
 
@@ -40,7 +44,7 @@ def while_waiting(monkeypatch):
             self.now += seconds
             write(*self.changes)
 
-    monkeypatch.setattr(readers, "time", clock := Clock())
+    monkeypatch.setattr(host, "time", clock := Clock())
     return lambda *changes: setattr(clock, "changes", changes)
 
 
@@ -90,18 +94,18 @@ def test_an_apus_full_load_counts_once_it_has_been_seen_to_move(tmp_path):
     assert read("amd", tmp_path / "discrete", {"gpu_busy_percent": 100})["busy_percent"] == 100
 
 
-def write_kfd(sysfs, nodes, processes):
+def write_kfd(root, nodes, processes):
     files = {f"proc/{name}": size for name, size in processes.items()}
     for node, (gpu_id, domain, place) in enumerate([(0, 0, 0), *nodes]):
         files[f"topology/nodes/{node}/gpu_id"] = gpu_id
         files[f"topology/nodes/{node}/properties"] = f"location_id {place}\ndomain {domain}"
-    write(sysfs / "class/kfd/kfd", files)
+    write(root / "sys/class/kfd/kfd", files)
 
 
 def test_rocm_processes_are_those_with_memory_on_this_card(tmp_path):
     processes = {"77/vram_111": 5, "77/vram_222": 0, f"{os.getpid()}/vram_222": GIB}
     write_kfd(tmp_path, [(111, 0, 0xC300), (222, 1, 0xC300)], processes)
-    uid = os.getuid() if readers.has_host_pids() else None
+    uid = os.getuid() if Host().has_host_pids() else None
     assert read("amd", tmp_path, APU | {"gpu_busy_percent": 100}) == {
         "busy_percent": 100,
         "power_watts": 9,
@@ -115,7 +119,7 @@ def test_each_partition_of_a_card_has_its_own_figures(tmp_path):
     idle = {"memory_used_bytes": 0, "memory_free_bytes": 8 * GIB, "processes": []}
     assert read("amd", tmp_path, whole) == idle
     second = CARD._replace(id="second", pci_address="0001:c3:00.1")
-    taken = read_card(open_reader("amd", tmp_path), second, tmp_path)
+    taken = read_card(open_reader("amd", host_at(tmp_path)), second, host_at(tmp_path))
     assert (taken["memory_free_bytes"], taken["processes"][0]["pid"]) == (GIB, 88)
 
 
@@ -129,7 +133,7 @@ def test_a_card_that_answers_nothing_is_a_fault(tmp_path, source, file):
 
 def test_intel_power_comes_from_the_counter_that_moves(tmp_path, while_waiting):
     card, package = "hwmon/hwmon4/energy1_input", "hwmon/hwmon4/energy2_input"
-    while_waiting(CARD.folder(tmp_path), {package: 3_000_005})
+    while_waiting(tmp_path / CARD.folder, {package: 3_000_005})
     files = {"hwmon/hwmon4/name": "xe", card: 0, package: 5}
     assert read("intel", tmp_path, files) == {"power_watts": 30}
 
@@ -142,22 +146,31 @@ def test_an_intel_card(tmp_path, while_waiting, driver, idle):
     whole, part = "hwmon/hwmon4/energy1_input", "hwmon/hwmon3/energy1_input"
     files = {idle: 5000, whole: 10**9, part: 0, "drm/card1/power/rc6_enable": 1}
     files |= {"hwmon/hwmon4/name": driver, "hwmon/hwmon3/name": "i915_gt0"}
-    while_waiting(CARD.folder(tmp_path), {idle: 5025, whole: 10**9 + 4_000_000, part: 1})
+    while_waiting(tmp_path / CARD.folder, {idle: 5025, whole: 10**9 + 4_000_000, part: 1})
     assert read("intel", tmp_path, files) == {"busy_percent": 75, "power_watts": 40}
+
+
+def test_i915s_compute_unit_is_read_and_not_its_media_unit(tmp_path, while_waiting):
+    files = {}
+    for part, idle_ms in {"gt/gt0": 9000, "gt/gt1": 100, "power": 100}.items():
+        files[f"drm/card1/{part}/rc6_enable"] = 1
+        files[f"drm/card1/{part}/rc6_residency_ms"] = idle_ms
+    while_waiting(tmp_path / CARD.folder, {"drm/card1/gt/gt0/rc6_residency_ms": 9090})
+    assert read("intel", tmp_path, files) == {"busy_percent": 10}
 
 
 def test_an_intel_card_without_an_idle_state_or_with_a_reset_counter(tmp_path, while_waiting):
     files = {"drm/card0/power/rc6_enable": 0, "drm/card0/power/rc6_residency_ms": 0}
     files |= {"hwmon/hwmon1/name": "i915", "hwmon/hwmon1/energy1_input": 900}
-    while_waiting(CARD.folder(tmp_path), {"hwmon/hwmon1/energy1_input": 3})
+    while_waiting(tmp_path / CARD.folder, {"hwmon/hwmon1/energy1_input": 3})
     assert read("intel", tmp_path, files) == {}
 
 
 def test_the_processor(tmp_path, while_waiting):
     memory = "MemTotal:  1000 kB\nMemFree: 1 kB\nMemAvailable:  600 kB\nHugePages_Total: 0"
-    write(tmp_path, {"stat": "cpu  100 0 0 100 0 0 0 0 0 0", "meminfo": memory})
-    while_waiting(tmp_path, {"stat": "cpu  120 5 5 160 10 0 0 0 20 0"})
-    assert CpuReader(tmp_path).read(Card("cpu")) == {
+    write(tmp_path / "proc", {"stat": "cpu  100 0 0 100 0 0 0 0 0 0", "meminfo": memory})
+    while_waiting(tmp_path / "proc", {"stat": "cpu  120 5 5 160 10 0 0 0 20 0"})
+    assert CpuReader(Host(tmp_path)).read(Card("cpu")) == {
         "busy_percent": 30,
         "memory_used_bytes": 400 * 1024,
         "memory_free_bytes": 600 * 1024,
