@@ -25,19 +25,27 @@ class NetworkFolder(StrEnum):
 
 
 class Quirk(StrEnum):
-    """A behaviour that some real handhelds have, or may have. docs/simulator.md explains each."""
+    """A behaviour that some real handhelds have, or may have. syncd copes with each."""
 
     REFUSES_FILE_TIMES = "refuses-file-times"
     IGNORES_FILE_TIMES = "ignores-file-times"
     CLOSE_SETS_FILE_TIME = "close-sets-file-time"
+    # FindFirstFile fails with a last error of 0.
     FIND_GIVES_NO_ERROR = "find-gives-no-error"
+    # A legacy handheld opens its RAPI port only after the first ping.
     RAPI_AFTER_PING = "rapi-after-ping"
+    # The legacy info packet gives the model an offset of 0.
     ZERO_TEXT_OFFSET = "zero-text-offset"
+    # Only the low 16 bits of a session request's id are echoed.
     SHORT_REQUEST_IDS = "short-request-ids"
+    # A correction of 10 seconds or less is ignored.
     CLOCK_TOLERANCE = "clock-tolerance"
+    # The modern power status call fails if it asks for a fresh reading.
     REFUSES_POWER_REFRESH = "refuses-power-refresh"
     REFUSES_CLOSE_KEY = "refuses-close-key"
+    # A key's default value is listed under the name Default.
     NAMED_DEFAULT_VALUE = "named-default-value"
+    # The registry is saved only by an install or a suspend, which SIGUSR1 simulates.
     UNFLUSHED_REGISTRY = "unflushed-registry"
 
 
