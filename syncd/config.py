@@ -32,7 +32,11 @@ def _seconds(value: object) -> object:
         raise ValueError(f'{error.message}; write seconds, or "30m", "4h" or "2d"') from None
 
 
-Duration = Annotated[float, Field(gt=0, le=MAX_SECONDS, strict=True), BeforeValidator(_seconds)]
+Duration = Annotated[
+    float,
+    Field(gt=0, le=MAX_SECONDS, strict=True, json_schema_extra={"format": "duration"}),
+    BeforeValidator(_seconds),
+]
 Address = Annotated[str, AfterValidator(_one_host)]
 Port = Annotated[int, Field(ge=1, le=65535)]
 
@@ -44,17 +48,19 @@ class _Section(BaseModel):
 
 
 class LinkConfig(_Section):
-    """An IPv4 network path on which handhelds may connect."""
-
-    name: str = Field("", max_length=256)
-    local_address: Address
-    device_address: Address | None = None
-    interface: str | None = Field(None, pattern=r"^[!-.0-9;-~]{1,15}$")
-    wake: bool = False
-    modern_port: Port = 990
-    legacy_port: Port = 5679
-    device_rapi_port: Port = 990
-    device_wake_port: Port = 5679
+    name: str = Field("", max_length=256, description="By default, the interface or an address.")
+    local_address: Address = Field(description="The IPv4 address to listen on.")
+    device_address: Address | None = Field(None, description="Accept only this peer.")
+    interface: str | None = Field(
+        None,
+        pattern=r"^[!-.0-9;-~]{1,15}$",
+        description="Bind to it, so that links may share addresses.",
+    )
+    wake: bool = Field(False, description="Send the UDP wake-up until the handheld dials.")
+    modern_port: Port = Field(990, description="Where Windows Mobile 5 and 6 dial.")
+    legacy_port: Port = Field(5679, description="Where older handhelds dial.")
+    device_rapi_port: Port = Field(990, description="A legacy handheld's port for sessions.")
+    device_wake_port: Port = Field(5679, description="The handheld's port for the wake-up.")
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -70,46 +76,89 @@ class LinkConfig(_Section):
 
 
 class ProbeConfig(_Section):
-    """How OpenCL drivers are asked for their devices."""
-
-    timeout: float = Field(DEFAULT_PROBE_SECONDS, gt=0, le=600)
-    first_listing_wait: float = Field(3, ge=0, le=3)
+    timeout: float = Field(
+        DEFAULT_PROBE_SECONDS,
+        gt=0,
+        le=600,
+        description="Seconds until a silent driver's probe is killed.",
+    )
+    first_listing_wait: float = Field(
+        3, ge=0, le=3, description="Seconds that the first listing waits for the drivers."
+    )
 
 
 class HandheldConfig(_Section):
-    """Timeouts and intervals for handhelds, in seconds."""
-
-    handshake_timeout: float = Field(15, gt=0, le=600)
-    session_timeout: float = Field(8, gt=0, le=600)
-    ping_interval: float = Field(5, gt=0, le=600)
-    wake_interval: float = Field(2, gt=0, le=600)
+    handshake_timeout: float = Field(
+        15, gt=0, le=600, description="For a handheld to say what it is."
+    )
+    session_timeout: float = Field(
+        8, gt=0, le=600, description="For a RAPI connection, or the verdict on a password."
+    )
+    ping_interval: float = Field(
+        5, gt=0, le=600, description="A legacy handheld may miss 12 pings, or 3 on a dead link."
+    )
+    wake_interval: float = Field(
+        2, gt=0, le=600, description="Between wake-ups, and between tries of a link that failed."
+    )
 
 
 class AccessConfig(_Section):
-    """Who may use devices, besides root, the daemon's user and whoever polkit approves."""
-
-    group: str = "syncd-users"
-    anyone_may_reserve_accelerators: bool = True
+    group: str = Field("syncd-users", description="Its members may use handhelds.")
+    anyone_may_reserve_accelerators: bool = Field(
+        True, description="If false, only those who may use handhelds."
+    )
 
 
 class SharingConfig(_Section):
-    """Limits on reservations, which are off by default, and how long the history is kept."""
-
-    max_hold: Duration | None = None
-    max_devices_per_user: int | None = Field(None, ge=1, strict=True)
-    idle_release: Duration | None = None
-    always_sample: bool = Field(False, strict=True)
-    history_days: int = Field(400, ge=1, le=36500, strict=True)
+    max_hold: Duration | None = Field(
+        None, description="Each hold ends after this long. Asking for longer is refused."
+    )
+    max_devices_per_user: int | None = Field(
+        None, ge=1, strict=True, description="A user at the limit waits, and holds nobody else up."
+    )
+    idle_release: Duration | None = Field(
+        None, description="End a hold that has been idle this long while another user waits."
+    )
+    always_sample: bool = Field(
+        False, strict=True, description="Read the devices even while nobody needs it."
+    )
+    history_days: int = Field(
+        400, ge=1, le=36500, strict=True, description="How long the history is kept."
+    )
 
 
 class Config(_Section):
+    """The daemon's settings, in /etc/syncd/syncd.toml.
+
+    The file is optional. Restart the daemon after a change. A duration is a number of seconds, or
+    text such as "30m", "4h" or "2d".
+
+    Cables need no [[link]]. Links with one local_address and no interface share a listener, and
+    are told apart by device_address. With no link configured or plugged in, no TCP port is open.
+    """
+
     version: Annotated[int, format_version(FORMAT_VERSION)] = FORMAT_VERSION
-    link: list[LinkConfig] = Field(default_factory=list, max_length=1024)
-    probe: ProbeConfig = Field(default_factory=ProbeConfig)
-    handheld: HandheldConfig = Field(default_factory=HandheldConfig)
-    access: AccessConfig = Field(default_factory=AccessConfig)
-    sharing: SharingConfig = Field(default_factory=SharingConfig)
-    synce_compatibility: bool = True
+    link: list[LinkConfig] = Field(
+        default_factory=list,
+        max_length=1024,
+        description="An IPv4 path on which handhelds may dial in.",
+    )
+    probe: ProbeConfig = Field(
+        default_factory=ProbeConfig, description="How OpenCL drivers are asked for their devices."
+    )
+    handheld: HandheldConfig = Field(
+        default_factory=HandheldConfig,
+        description="Timeouts and intervals for handhelds, in seconds.",
+    )
+    access: AccessConfig = Field(
+        default_factory=AccessConfig,
+        description="Who may use devices, besides root, syncd and whoever polkit approves.",
+    )
+    sharing: SharingConfig = Field(
+        default_factory=SharingConfig,
+        description="Limits on reservations, which are off by default, and the history.",
+    )
+    synce_compatibility: bool = Field(True, description="Also own SynCE's name, org.synce.dccm.")
 
     @model_validator(mode="after")
     def _links_differ(self) -> Self:

@@ -9,23 +9,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from syncd import __version__
-
 # A term, such as an option or a subcommand, and what it means.
 Definition = tuple[str, str]
 
 _EXAMPLES = re.compile(r"^Examples?:\s*", re.MULTILINE)
-
-_EXIT_CODES = {
-    "0": "Done.",
-    "1": "Failed, or done in part.",
-    "2": "Wrong usage or input file.",
-    "3": "The bus or the daemon cannot be reached.",
-    "4": "No such device, or several match.",
-    "5": "A password is needed or wrong, or the caller is not permitted.",
-    "6": "Reserved by someone else, or timed out.",
-    "7": "The device was lost midway.",
-}
 
 
 @dataclass(frozen=True)
@@ -57,9 +44,9 @@ def describe(context: Any) -> Help:
     )
 
 
-def write_help(context: Any, formatter: Any) -> None:
-    described = describe(context)
-    formatter.write(f"Usage: {described.usage}\n")
+def write_help(described: Help, formatter: Any) -> None:
+    if described.usage:
+        formatter.write(f"Usage: {described.usage}\n")
     for paragraph in described.paragraphs:
         formatter.write_paragraph()
         if paragraph.startswith(" "):
@@ -123,63 +110,3 @@ def _meaning(parameter: Any) -> str:
     if parameter.envvar:
         sentences.append(f"Also read from ${parameter.envvar}.")
     return " ".join(sentences).strip()
-
-
-def manual_pages(program: Any, name: str, section: int) -> dict[str, bytes]:
-    """A page for a typer program, and one for each of its commands, by path below `man/`."""
-    top = program.context_class(program, info_name=name, **program.context_settings)
-    commands = list(subcommands(top))
-    others = ", ".join(f"{_page_name(command)}({section})" for command in commands)
-    pages = {
-        name: [
-            *_page(top, section),
-            *['.SH "EXIT STATUS"', *_list(_EXIT_CODES.items())],
-            *['.SH "SEE ALSO"', _escape(others)],
-        ]
-    }
-    for command in commands:
-        lines = _page(command, section)
-        for inner in subcommands(command):
-            lines += [f".SH {_escape(usage(inner))}", *_body(inner, ".SS")]
-        pages[_page_name(command)] = [*lines, '.SH "SEE ALSO"', f"{name}({section})"]
-    return {
-        f"man{section}/{page}.{section}": "\n".join([*lines, ""]).encode("ascii")
-        for page, lines in pages.items()
-    }
-
-
-def _page(context: Any, section: int) -> list[str]:
-    name = _page_name(context)
-    return [
-        f'.TH "{name.upper()}" {section} "" "syncd {__version__}"',
-        *[".nh", ".ad l"],
-        *[".SH NAME", _escape(f"{name} - {summary(context)}")],
-        *[".SH SYNOPSIS", _escape(usage(context))],
-        *[".SH DESCRIPTION", *_body(context, ".SH")],
-    ]
-
-
-def _page_name(context: Any) -> str:
-    return str(context.command_path).replace(" ", "-")
-
-
-def _body(context: Any, heading_macro: str) -> Iterator[str]:
-    described = describe(context)
-    for paragraph in described.paragraphs:
-        lines = [_escape(line) for line in paragraph.splitlines()]
-        yield from [".PP", ".nf", *lines, ".fi"] if paragraph.startswith(" ") else [".PP", *lines]
-    for heading, definitions in described.sections.items():
-        yield from (f"{heading_macro} {_escape(heading.upper())}", *_list(definitions))
-    if described.examples:
-        yield from (f"{heading_macro} EXAMPLES", ".nf", *map(_escape, described.examples), ".fi")
-
-
-def _list(definitions: Iterable[Definition]) -> Iterator[str]:
-    for term, meaning in definitions:
-        yield from (".TP", rf"\fB{_escape(term)}\fR", _escape(" ".join(meaning.split())))
-
-
-def _escape(line: str) -> str:
-    line = line.replace("\\", r"\e").replace("-", r"\-")
-    line = line.replace("`", r"\(ga").replace("'", r"\(aq")
-    return r"\&" + re.sub(r"[^ -~]", lambda found: rf"\[u{ord(found[0]):04X}]", line)

@@ -71,7 +71,7 @@ async def exporter(
     """Serve the devices, their usage and the queue to Prometheus, over HTTP.
 
     Whoever can reach the address sees who holds and uses each device. While the daemon does not
-    answer, the only metric is syncd_up, which is then 0.
+    answer, the only metric is syncd_up, which is then 0. An unknown figure has no sample.
 
     Example: syncctl exporter --listen 0.0.0.0:19795
     """
@@ -87,6 +87,12 @@ async def exporter(
             advice = "Give another address with --listen."
             raise SyncdError(f"cannot listen on {listen}: {error}", advice) from error
         notify(f"serving metrics on {f'[{host}]' if ':' in host else host}:{port}")
+
+
+def reference() -> dict[str, object]:
+    gauges = _Metrics([], {}, [], DaemonInfo(version="")).collect()
+    terms = {f"{each.name}{{{','.join(each._labelnames)}}}": each.documentation for each in gauges}
+    return {"syncctl-exporter": {"Gauges, with their labels": terms}}
 
 
 def _parse_address(text: str) -> tuple[str, int]:

@@ -24,7 +24,7 @@ BusOption = Annotated[
         "--bus",
         metavar="BUS",
         envvar="SYNCCTL_BUS",
-        help="system (the default), session or an address.",
+        help="system (the default), session or a unix: address.",
     ),
 ]
 KindOption = Annotated[

@@ -29,14 +29,19 @@ def passes_options_on(command: Command) -> Command:
     return command
 
 
-def make_program(tables: Mapping[str, CommandTable]) -> typer.Typer:
-    """`tables` has one for each package. A command's module is imported only when it is run."""
-    rows = {
-        name: (heading, f"{package}.{place}", summary)
+def make_program(tables: Mapping[str, CommandTable], first: str = "") -> typer.Typer:
+    """`tables` has one for each package. A command's module is imported only when it is run.
+
+    The help has the headings and commands in order, but `first` opens its own heading.
+    """
+    found = [
+        (name, (heading, f"{package}.{place}", summary))
         for package, table in tables.items()
         for heading, commands in table.items()
         for name, (place, summary) in commands.items()
-    }
+    ]
+    headings = [heading for _, (heading, _, _) in found]
+    rows = dict(sorted(found, key=lambda row: (headings.index(row[1][0]), row[0] != first)))
 
     class LazyGroup(TyperGroup):
         def format_help(self, ctx: Any, formatter: Any) -> None:
@@ -81,9 +86,9 @@ def _load(name: str, place: str) -> Any:
 
 
 def _format_help(context: Any, formatter: Any) -> None:
-    from syncd.cli.help import write_help
+    from syncd.cli.help import describe, write_help
 
-    write_help(context, formatter)
+    write_help(describe(context), formatter)
 
 
 def _print_version(context: typer.Context, wanted: bool) -> None:

@@ -47,7 +47,7 @@ TypeOption = Annotated[
     ),
 ]
 MinMemoryOption = Annotated[
-    str | None, typer.Option(metavar="SIZE", help="Wait for this much free memory: 16G.")
+    str | None, typer.Option(metavar="SIZE", help="Wait for this much free memory: 16G is 16 GiB.")
 ]
 CountOption = Annotated[
     int | None, typer.Option(metavar="N", min=1, help="How many devices to take.")
@@ -60,7 +60,7 @@ TimeoutOption = Annotated[
     typer.Option(metavar="DURATION", help="Exit with 6 after waiting this long: 90s, 30m, 4h."),
 ]
 WhyOption = Annotated[
-    str | None, typer.Option(metavar="TEXT", help="What `syncctl list` tells the others.")
+    str | None, typer.Option(metavar="TEXT", help="The reason that other users see.")
 ]
 _DevicesArgument = Annotated[
     list[str], typer.Argument(metavar="DEVICE", help="Devices, a list such as 0,2, or all.")

@@ -20,12 +20,12 @@ COMMANDS = {
         "list": ("devices:list_devices", "List the connected devices."),
         "info": ("devices:info", "Describe one device."),
         "top": ("top:top", "Show what each device is doing now."),
-        "exporter": ("metrics:exporter", "Serve metrics to Prometheus."),
         "watch": ("watching:watch", "Print each change as it happens."),
         "wait": ("watching:wait", "Wait for a device, and print its path."),
-        "refresh": ("devices:refresh", "Probe the OpenCL drivers again."),
         "clock": ("clock:clock", "Compare a device's clock with this machine's."),
         "doctor": ("system:doctor", "Say why a device does not appear."),
+        "exporter": ("metrics:exporter", "Serve metrics to Prometheus."),
+        "manual": ("manual:manual", "Print a manual page."),
     },
     "Sharing": {
         "queue": ("sharing:queue", "Show who holds what, and who waits."),
@@ -35,6 +35,7 @@ COMMANDS = {
         "undrain": ("sharing:undrain", "Put a device back in service."),
         "history": ("history:history", "Show who held what, and for how long."),
     },
+    "Accelerators": {"refresh": ("devices:refresh", "Probe the OpenCL drivers again.")},
     "Handhelds": {
         "unlock": ("handhelds:unlock", "Unlock a handheld."),
         "status": ("handhelds:status", "Show its battery, storage and memory."),
@@ -48,7 +49,7 @@ _COMMANDS_OVER_SSH = (*_COMMANDS_FOR_SEVERAL_HOSTS, "info", "watch", "wait")
 _HAS_TOOLS = (_spec := find_spec("syncd.tools")) and _spec.origin
 _TOOLS = {"syncd.tools": import_module("syncd.tools").COMMANDS} if _HAS_TOOLS else {}
 
-app = make_program({"syncd.cli": COMMANDS} | _TOOLS)
+app = make_program({"syncd.cli": COMMANDS} | _TOOLS, first="run")
 
 
 @app.callback(invoke_without_command=True)
@@ -58,8 +59,9 @@ def syncctl(
     host: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="[USER@]HOST",
-            help="Look at another machine, over ssh. For several, repeat it or use commas.",
+            metavar="[USER@]HOST[:PORT]",
+            help="Look at another machine, over ssh: for info, watch and wait, and for list, top, "
+            "queue and history, which take several. Repeat it or use commas.",
         ),
     ] = None,
     daemon_timeout: Annotated[
@@ -74,12 +76,13 @@ def syncctl(
     ] = 10,
     version: VersionOption = False,
 ) -> None:
-    """List and use this machine's handhelds and accelerators. With no command, list them.
+    """List, watch and share this machine's accelerators and handhelds. With no command, list them.
 
     Examples:
     syncctl list
-    syncctl --host gpu1,gpu2 top
     syncctl info /org/synce/dev0
+    syncctl run --type gpu -- python train.py
+    syncctl --host gpu1,gpu2 top
     """
     hosts = tuple(dict.fromkeys(name.strip() for each in host or () for name in each.split(",")))
     for name in hosts:

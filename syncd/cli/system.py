@@ -9,9 +9,8 @@ import typer
 
 from syncd.bus import names
 from syncd.bus.connection import open_bus
-from syncd.cli import syncctl, syncd
 from syncd.cli.connecting import connect, target
-from syncd.cli.help import manual_pages
+from syncd.cli.manual import manual_files
 from syncd.cli.options import JsonOption
 from syncd.cli.output import format_fields, note, print_line, print_result
 from syncd.cli.program import first_error
@@ -19,9 +18,9 @@ from syncd.config import AccessConfig, LinkConfig
 from syncd.daemon import systemd
 from syncd.errors import InvalidInput, SyncdError, Unreachable
 from syncd.system.doctor.examination import examine
-from syncd.system.doctor.findings import Finding, Severity
+from syncd.system.doctor.findings import GLOSSARY, Finding, Severity
 from syncd.system.doctor.machine import Machine
-from syncd.system.installed_files import MANUALS, SERVICE_USER, Files
+from syncd.system.installed_files import SERVICE_USER
 from syncd.system.installer import Installer
 from syncd.system.links.interfaces import guarded, index_of
 from syncd.system.links.rndis import serve_rndis
@@ -54,7 +53,7 @@ async def install(
     """
     if program and not (root and program.is_absolute() and program.name):
         raise InvalidInput("--program takes an absolute path, and only together with --root")
-    if not await _installer(root, dry_run).install(_manuals(), program):
+    if not await _installer(root, dry_run).install(manual_files(), program):
         print_line("Every file was in place already.")
     elif root is None and not dry_run:
         print_line("Installed. Plug in a handheld, or run `syncctl list`.")
@@ -86,10 +85,8 @@ def _installer(root: str | None, dry_run: bool) -> Installer:
     return Installer(report, None if root is None else Path(root), dry_run)
 
 
-def _manuals() -> Files:
-    pages = manual_pages(typer.main.get_command(syncctl.app), "syncctl", 1)
-    pages |= manual_pages(typer.main.get_command(syncd.app), "syncd", 8)
-    return {MANUALS / path: page for path, page in pages.items()}
+def reference() -> dict[str, object]:
+    return {"syncctl-doctor": GLOSSARY}
 
 
 async def doctor(as_json: JsonOption = False) -> None:

@@ -60,3 +60,8 @@ async def test_importing_the_commands_changes_nothing_in_the_process():
         "print(asyncio.sslproto.ssl is not None, before == (gc.get_threshold(), gc.callbacks))"
     )
     assert (await run(sys.executable, "-c", script)).out == "True True\n"
+
+
+def test_the_heart_and_sharing_come_first():
+    first, second, *_ = describe(COMMANDS["syncctl"]).sections.values()
+    assert [first[0][0], first[1][0], second[0][0]] == ["list", "info", "run"]

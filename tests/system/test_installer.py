@@ -65,6 +65,8 @@ def test_each_command_has_a_manual_page(package):
         groups = [group for table in own for group in table.values()]
         wanted = {name} | {f"{name}-{command}" for group in groups for command in group}
         assert {page.stem for page in package.glob(f"usr/share/man/man{section}/*")} == wanted
+    files = {page.name for page in package.glob("usr/share/man/man5/*")}
+    assert files == {"syncd.toml.5", "syncd-job.5", "syncd-accelerators.5"}
 
 
 @needs("groff")

@@ -23,7 +23,7 @@ from syncd.cli.output import (
 from syncd.errors import InvalidInput
 from syncd.tools.batch.display import display, notifications, visit_as_json
 from syncd.tools.batch.history import UnitStatus, forget_unit, read_status, unseen_rows
-from syncd.tools.batch.job import Job, load_job
+from syncd.tools.batch.job import Job, JobFile, load_job
 from syncd.tools.batch.running import Batch
 from syncd.tools.batch.visit import OnChange, StepResult, Visit
 from syncd.tools.job_record import StepStatus, open_record, record_path
@@ -38,7 +38,7 @@ def _flag(name: str, help: str) -> object:
 
 
 async def batch(
-    job_file: Annotated[Path, typer.Argument(metavar="JOB.toml")],
+    job_file: Annotated[Path, typer.Argument(metavar="JOB.toml", help="See syncd-job(5).")],
     device: Annotated[
         str | None,
         typer.Option(
@@ -187,3 +187,7 @@ def _finish(visits: list[Visit]) -> None:
         fallback = "Once the cause is put right, run the job again to do what is left."
         note_advice(failure.advice or fallback for failure in failures)
         raise typer.Exit(codes[0] if codes == [codes[0]] * len(visits) else 1)
+
+
+def reference() -> dict[str, object]:
+    return {"syncd-job": JobFile}

@@ -9,7 +9,7 @@ from functools import cached_property
 from itertools import islice, product
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Annotated, ClassVar, Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from pydantic import Field, PrivateAttr
 
@@ -28,7 +28,7 @@ from syncd.handheld.listing import Entry
 from syncd.handheld.programs import Installation, check_cab
 from syncd.handheld.report import TransferReport
 from syncd.handheld.status import require_card
-from syncd.tools.batch.fields import Seconds, Text, Texts
+from syncd.tools.batch.fields import Encoding, Resume, Text, Texts, Timeout
 from syncd.tools.batch.steps import (
     Context,
     Differences,
@@ -62,11 +62,11 @@ class Push(Step):
     local_keys = ("local",)
     template_keys: ClassVar[Mapping[str, Escape]] = {"local": as_file_name, "remote": as_file_name}
 
-    action: Literal["push"]
-    local: Annotated[Texts, Field(min_length=1)]
-    remote: Text
-    encoding: Text | None = None
-    resume: bool = False
+    action: Literal["push"] = Field(description="Copy files and folders to the handheld.")
+    local: Texts = Field(min_length=1, description='"data/." is the contents of data.')
+    remote: Text = Field(description="The folder to copy into, which is created.")
+    encoding: Encoding = None
+    resume: Resume = False
     _filled_files: dict[Path, bytes] = PrivateAttr(default_factory=dict)
     _cells: dict[str, str] = PrivateAttr(default_factory=dict)
 
@@ -299,8 +299,8 @@ class Install(FileStep):
 
     resets_later_steps = True
 
-    action: Literal["install"]
-    timeout: Seconds = 300
+    action: Literal["install"] = Field(description="Install a CAB.")
+    timeout: Timeout = 300
 
     def _check(self) -> None:
         check_cab(self.path)

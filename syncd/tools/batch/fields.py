@@ -45,7 +45,16 @@ def without_controls(value: object) -> object:
 
 Text = Annotated[str, Field(min_length=1, max_length=4096), BeforeValidator(without_controls)]
 Texts = Annotated[list[Text], BeforeValidator(as_list)]
-Seconds = Annotated[float, Field(gt=0, le=86400), BeforeValidator(as_seconds)]
+Duration = Annotated[
+    float,
+    Field(gt=0, allow_inf_nan=False, json_schema_extra={"format": "duration"}),
+    BeforeValidator(as_seconds),
+]
+Seconds = Annotated[Duration, Field(le=86400)]
+Timeout = Annotated[Seconds, Field(description="The step fails after this long.")]
+Encoding = Annotated[Text | None, Field(description='The code page of the file, such as "1251".')]
+Resume = Annotated[bool, Field(description="Keep what an interrupted run copied of large files.")]
+Excluded = Annotated[Texts, Field(description="Leave out what matches, as in .gitignore.")]
 Verbatim = Annotated[
     str, StringConstraints(strip_whitespace=False, max_length=65536, pattern="^[^\\x00]*$")
 ]

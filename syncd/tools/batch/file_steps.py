@@ -23,7 +23,7 @@ from syncd.handheld.listing import Entry
 from syncd.handheld.relative_paths import Excludes, key_of
 from syncd.handheld.report import Failure
 from syncd.handheld.status import require_card
-from syncd.tools.batch.fields import Text, Texts, keyword
+from syncd.tools.batch.fields import Excluded, Resume, Text, Texts, keyword
 from syncd.tools.batch.steps import Context, SomeFilesFailed, Step, raise_for
 from syncd.tools.batch.templates import Escape, Values, as_file_name
 from syncd.tools.batch.units import PLACEHOLDERS, Unit, fill_path, owner_of, set_owner
@@ -43,9 +43,9 @@ class Delete(Step):
     confirms = True
     template_keys: ClassVar[Mapping[str, Escape]] = {"remote": as_file_name}
 
-    action: Literal["delete"]
-    remote: Annotated[Texts, Field(min_length=1)]
-    recursive: bool = False
+    action: Literal["delete"] = Field(description="Delete files. A missing one is no error.")
+    remote: Texts = Field(min_length=1, description="Paths, with wildcards.")
+    recursive: bool = Field(False, description="Delete folders with all that they hold.")
 
     @property
     def title(self) -> str:
@@ -97,8 +97,8 @@ class _LocalFolderStep(Step):
     local_keys = ("local",)
     template_keys: ClassVar[Mapping[str, Escape]] = {"local": as_file_name}
 
-    local: Text
-    resume: bool = False
+    local: Text = Field(description="A folder on this machine.")
+    resume: Resume = False
     # Whether `local` differs between handhelds.
     _has_placeholders: bool = PrivateAttr()
     _is_dated: bool = PrivateAttr(False)
@@ -163,7 +163,7 @@ class _LocalFolderStep(Step):
 class _TakingStep(_LocalFolderStep):
     """A step that takes files from paths that a handheld may not have yet."""
 
-    optional: bool = False
+    optional: bool = Field(False, description="A `remote` that is missing is no error.")
 
     async def _do_without(self, path: str, context: Context) -> None:
         if self.optional:
@@ -183,8 +183,8 @@ class _TakingStep(_LocalFolderStep):
 class Pull(_TakingStep):
     template_keys: ClassVar[Mapping[str, Escape]] = {"local": as_file_name, "remote": as_file_name}
 
-    action: Literal["pull"]
-    remote: Annotated[Texts, Field(min_length=1)]
+    action: Literal["pull"] = Field(description="Copy into the handheld's own folder.")
+    remote: Texts = Field(min_length=1, description="Paths, with wildcards.")
 
     @property
     def title(self) -> str:
@@ -239,10 +239,10 @@ class Pull(_TakingStep):
 
 
 class Backup(_LocalFolderStep):
-    action: Literal["backup"]
-    exclude: Texts = Field(default_factory=list)
-    registry: bool = True
-    keep: Annotated[int, Field(ge=1, strict=True)] | None = None
+    action: Literal["backup"] = Field(description="Add a snapshot to the handheld's own folder.")
+    exclude: Excluded = Field(default_factory=list)
+    registry: bool = Field(True, description="Include the registry.")
+    keep: int | None = Field(None, ge=1, strict=True, description="Prune to this many snapshots.")
 
     def _check(self) -> None:
         Excludes(self.exclude)
@@ -290,9 +290,9 @@ class Backup(_LocalFolderStep):
 class _SyncStep(_TakingStep):
     template_keys: ClassVar[Mapping[str, Escape]] = {"local": as_file_name, "remote": as_file_name}
 
-    remote: Text
-    exclude: Texts = Field(default_factory=list)
-    include: Texts = Field(default_factory=list)
+    remote: Text = Field(description="A folder on the handheld.")
+    exclude: Excluded = Field(default_factory=list)
+    include: Texts = Field(default_factory=list, description="Take only the files that match.")
 
     @property
     def title(self) -> str:
@@ -335,9 +335,11 @@ class _SyncStep(_TakingStep):
 
 
 class Sync(_SyncStep):
-    action: Literal["sync"]
-    mode: Annotated[SyncMode, BeforeValidator(keyword)] = SyncMode.TWO_WAY
-    no_delete: bool = False
+    action: Literal["sync"] = Field(description="Sync `local` itself, adding no subfolder.")
+    mode: Annotated[SyncMode, BeforeValidator(keyword)] = Field(
+        SyncMode.TWO_WAY, description="As `syncctl sync --mode`."
+    )
+    no_delete: bool = Field(False, description="Delete nothing, and bring no deleted file back.")
 
     def _options(self) -> SyncOptions:
         return replace(super()._options(), mode=self.mode, no_delete=self.no_delete)
@@ -364,7 +366,7 @@ class Sync(_SyncStep):
 
 
 class Collect(_SyncStep):
-    action: Literal["collect"]
+    action: Literal["collect"] = Field(description="Move files into the handheld's own folder.")
 
     async def decides(self, subject: str, context: Context) -> bool:
         inside = names.join(names.remote_path(self.remote), "")

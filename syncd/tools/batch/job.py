@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field
 from syncd.errors import InvalidInput, SyncdError
 from syncd.models import DeviceInfo, Kind
 from syncd.tools.batch import deploy_steps, file_steps, setup_steps
-from syncd.tools.batch.fields import JobTable, Texts, as_seconds, keyword, local_path
+from syncd.tools.batch.fields import Duration, JobTable, Texts, keyword, local_path
 from syncd.tools.batch.steps import Command, Step, file_state, with_values
 from syncd.tools.batch.table import BadRow, Row, UnitsSection, UnitsTable
 from syncd.tools.batch.templates import Escape, UnknownColumn, Values
@@ -55,10 +55,8 @@ _AnyStep = Annotated[
 
 
 class Match(JobTable):
-    """Wildcard patterns, in any letter case. A key that is left out matches every handheld."""
-
-    model: Texts = Field(["*"], min_length=1)
-    name: Texts = Field(["*"], min_length=1)
+    model: Texts = Field(["*"], min_length=1, description="Wildcards, in any letter case.")
+    name: Texts = Field(["*"], min_length=1, description="The same. Both keys must fit.")
 
     def fits(self, device: DeviceInfo) -> bool:
         return device.kind is Kind.HANDHELD and all(
@@ -67,16 +65,37 @@ class Match(JobTable):
         )
 
 
-class _JobFile(JobTable):
+class JobFile(JobTable):
+    r"""A job for `syncctl batch`: which handhelds, and which steps.
+
+    Local paths start at the job file's folder, and ~ is the home folder. Write a path that has
+    backslashes in single quotes, as '\temp', or use /. One string may stand for an array of them.
+    A duration is a number of seconds, or text such as "90s" or "24h". A string holds up to 4,096
+    characters, or 65,536 in `command` and `value`.
+
+    A handheld's own folder is local/{name}-{unit}, or `local` itself if that holds {name}, {model}
+    or {unit}. Each becomes one file name. {date} gives 2027-01-31, but `backup` refuses it.
+
+    In a step with template = true, {column} is the cell of the handheld's row, in paths, arguments,
+    values and the files that the step reads. {name}, {model}, {unit}, {id}, {link} and {date} are
+    its own facts, unless a column has that name. Write {{word}} to keep {word}.
+
+    A `command` gets those facts as SYNCD_NAME, SYNCD_MODEL, SYNCD_UNIT, SYNCD_ID, SYNCD_LINK and
+    SYNCD_DATE, and each cell as SYNCD_COLUMN_ and its column's name. A legacy handheld has no id.
+    """
+
     version: Annotated[int, format_version(FORMAT_VERSION)] = FORMAT_VERSION
-    # Required, so that no job runs on every handheld by accident.
-    match: Match
-    every: (
-        Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(as_seconds)] | None
-    ) = None
-    units: UnitsSection | None = None
-    unlock: UnlockSection | None = None
-    step: list[_AnyStep] = Field(min_length=1, max_length=MAX_STEPS)
+    match: Match = Field(description="Which handhelds, so that no job runs on all by accident.")
+    every: Duration | None = Field(
+        None, description="With --follow, run again this long after each run."
+    )
+    units: UnitsSection | None = Field(None, description="A table with a row for each handheld.")
+    unlock: UnlockSection | None = Field(
+        None, description="The password to offer, by one of its two keys."
+    )
+    step: list[_AnyStep] = Field(
+        min_length=1, max_length=MAX_STEPS, description="Up to 256, which run in order."
+    )
 
 
 class Job:
@@ -85,7 +104,7 @@ class Job:
     def __init__(self, path: Path) -> None:
         self.path, self.folder = path, path.absolute().parent
         self._file_states = {path: file_state(path)}
-        written = load_toml(path, _JobFile)
+        written = load_toml(path, JobFile)
         self.match, self.unlock, self.every = written.match, written.unlock, written.every
         self.table: UnitsTable | None = None
         if written.units:

@@ -15,7 +15,16 @@ from syncd.handheld import names
 from syncd.handheld.device import Handheld
 from syncd.handheld.listing import Entry
 from syncd.handheld.registry import FLUSH_ADVICE, apply_document
-from syncd.tools.batch.fields import Seconds, Text, Texts, Verbatim, keyword, without_controls
+from syncd.tools.batch.fields import (
+    Encoding,
+    Seconds,
+    Text,
+    Texts,
+    Timeout,
+    Verbatim,
+    keyword,
+    without_controls,
+)
 from syncd.tools.batch.file_steps import existing
 from syncd.tools.batch.steps import Context, Differences, FileStep, Step, raise_for
 from syncd.tools.batch.templates import Escape, Values, as_file_name, as_key_name, as_xml
@@ -34,9 +43,9 @@ class Uninstall(Step):
     confirms = True
     template_keys: ClassVar[Mapping[str, Escape]] = {"name": str}
 
-    action: Literal["uninstall"]
-    name: Text
-    timeout: Seconds = 300
+    action: Literal["uninstall"] = Field(description="Remove a program, if it is installed.")
+    name: Text = Field(description="As `syncctl app list` shows it.")
+    timeout: Timeout = 300
 
     @property
     def title(self) -> str:
@@ -59,9 +68,9 @@ class Uninstall(Step):
 class Launch(Step):
     template_keys: ClassVar[Mapping[str, Escape]] = {"program": as_file_name, "arguments": str}
 
-    action: Literal["launch"]
-    program: Text
-    arguments: Texts = Field(default_factory=list)
+    action: Literal["launch"] = Field(description="Start a program on the handheld.")
+    program: Text = Field(description="A path, or the name of a program in /Windows.")
+    arguments: Texts = Field(default_factory=list, description="Passed to the program.")
 
     @property
     def title(self) -> str:
@@ -81,10 +90,10 @@ class Wait(Step):
     recurring = confirms = True
     template_keys: ClassVar[Mapping[str, Escape]] = {"file": as_file_name}
 
-    action: Literal["wait"]
-    seconds: Seconds | None = None
-    file: Text | None = None
-    timeout: Seconds = 300
+    action: Literal["wait"] = Field(description="Wait for `seconds` or for `file`.")
+    seconds: Seconds | None = Field(None, description="How long to wait.")
+    file: Text | None = Field(None, description="Until the handheld has it new or changed.")
+    timeout: Timeout = 300
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
@@ -172,8 +181,8 @@ def _lasting_changes(sections: list[Section], later: list[Section]) -> Iterator[
 
 
 class Import(FileStep, _RegistryStep):
-    action: Literal["import"]
-    encoding: Text | None = None
+    action: Literal["import"] = Field(description="Import a .reg file.")
+    encoding: Encoding = None
 
     def _check(self) -> None:
         try:
@@ -199,11 +208,11 @@ class Import(FileStep, _RegistryStep):
 
 
 class SetValue(_RegistryStep):
-    action: Literal["registry"]
-    key: Text
-    name: Text = "@"
-    value: StrictInt | _ValueText | list[_ValueText]
-    type: Text | None = None
+    action: Literal["registry"] = Field(description="Set one value in the registry.")
+    key: Text = Field(description="Such as HKLM/Software/Acme.")
+    name: Text = Field("@", description="The value's name. @ is the key's default value.")
+    value: StrictInt | _ValueText | list[_ValueText] = Field(description="What to set it to.")
+    type: Text | None = Field(None, description="As in `syncctl reg set`. Text is sz by default.")
 
     @property
     def title(self) -> str:
@@ -231,8 +240,8 @@ class SetValue(_RegistryStep):
 
 
 class Provision(FileStep):
-    action: Literal["provision"]
-    encoding: Text | None = None
+    action: Literal["provision"] = Field(description="Apply provisioning XML or a .cpf file.")
+    encoding: Encoding = None
     _document: str = PrivateAttr()
 
     async def look(self, context: Context) -> Differences | None:
@@ -265,8 +274,10 @@ class Provision(FileStep):
 class SetClock(Step):
     recurring = confirms = True
 
-    action: Literal["clock"]
-    time: Annotated[Literal["utc", "local"], BeforeValidator(keyword)] = "utc"
+    action: Literal["clock"] = Field(description="Set the handheld's clock.")
+    time: Annotated[Literal["utc", "local"], BeforeValidator(keyword)] = Field(
+        "utc", description="Use local if the handheld's time zone is unset."
+    )
 
     async def perform(self, context: Context) -> str:
         await context.handheld.clock.set(local=self.time == "local")

@@ -19,7 +19,14 @@ from syncd.errors import InvalidInput, SyncdError, TimedOut
 from syncd.handheld import names
 from syncd.handheld.device import Handheld
 from syncd.handheld.report import Failure, OnProgress
-from syncd.tools.batch.fields import JobTable, Seconds, Text, Verbatim, as_list, local_path
+from syncd.tools.batch.fields import (
+    JobTable,
+    Text,
+    Timeout,
+    Verbatim,
+    as_list,
+    local_path,
+)
 from syncd.tools.batch.table import Row, normalised
 from syncd.tools.batch.templates import Escape, Values, as_file_name
 from syncd.tools.batch.units import Unit
@@ -81,8 +88,10 @@ class Step(JobTable, ABC):
     resets_later_steps: ClassVar[bool] = False
 
     action: str
-    repeat: bool | None = None
-    template: bool = False
+    repeat: bool | None = Field(
+        None, description="true runs it every time, even over changed files. false runs it once."
+    )
+    template: bool = Field(False, description="Fill in each handheld's values.")
     _folder: Path = PrivateAttr()
     _problem: InvalidInput | None = PrivateAttr(None)
 
@@ -221,7 +230,7 @@ class FileStep(Step):
     local_keys = ("file",)
     template_keys: ClassVar[Mapping[str, Escape]] = {"file": as_file_name}
 
-    file: Text
+    file: Text = Field(description="A file on this machine.")
 
     @property
     def title(self) -> str:
@@ -284,11 +293,11 @@ def _overlap(first: str, second: str) -> bool:
 
 
 class Command(Step):
-    """A list is a program and its arguments. A string is a shell script."""
-
-    action: Literal["command"]
-    command: Annotated[Verbatim | list[Verbatim], Field(min_length=1)]
-    timeout: Seconds = 300
+    action: Literal["command"] = Field(description="Run a command here, in the job's folder.")
+    command: Annotated[Verbatim | list[Verbatim], Field(min_length=1)] = Field(
+        description="A string is a shell script. An array is a program and its arguments."
+    )
+    timeout: Timeout = 300
 
     @property
     def title(self) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from syncd.errors import InvalidInput, SyncdError
 from syncd.handheld import names
@@ -41,15 +41,15 @@ def normalised(text: str) -> str:
 
 
 class UnitsSection(JobTable):
-    """The `[units]` table of a job file."""
-
-    file: Text
-    key: Text = "name"
-    from_registry: Text | None = None
-    from_file: Text | None = None
-    sheet: Text | None = None
-    encoding: Text | None = None
-    from_file_encoding: Text | None = None
+    file: Text = Field(description="A CSV file or an .xlsx workbook.")
+    key: Text = Field(
+        "name", description="The column that finds a handheld's row. Alone, it is name, id or link."
+    )
+    from_registry: Text | None = Field(None, description="Compare `key` with this registry value.")
+    from_file: Text | None = Field(None, description="Compare `key` with this file's first line.")
+    sheet: Text | None = Field(None, description="By default, the visible one that has `key`.")
+    encoding: Text | None = Field(None, description="The code page of a CSV file.")
+    from_file_encoding: Text | None = Field(None, description="The code page of `from_file`.")
 
     @model_validator(mode="after")
     def _check(self) -> Self:

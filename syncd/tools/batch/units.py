@@ -116,10 +116,8 @@ def lasting_id(device: HandheldInfo) -> str | None:
 
 
 class UnlockSection(JobTable):
-    """The `[unlock]` table of a job file."""
-
-    password_file: Text | None = None
-    credential: Text | None = None
+    password_file: Text | None = Field(None, description="Its first line, in UTF-8.")
+    credential: Text | None = Field(None, description="A name from a service's LoadCredential=.")
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -64,18 +64,32 @@ async def bench(
         ),
     ] = None,
     sizes: Annotated[
-        str | None, typer.Option(metavar="LIST", help="Memory sizes, such as 64K,10M,1GiB.")
+        str | None,
+        typer.Option(metavar="LIST", help="For bandwidth, latency and transfer: 64K,10M,1GiB."),
     ] = None,
     vector: Annotated[
-        str | None, typer.Option(metavar="LIST", help="Vector widths, from 1, 2, 4, 8 and 16.")
+        str | None,
+        typer.Option(
+            metavar="LIST", help="For bandwidth and arithmetic: widths from 1, 2, 4, 8 and 16."
+        ),
     ] = None,
     repeats: Annotated[
         int | None,
-        typer.Option(metavar="N", min=1, max=MAX_REPEATS, help="Samples for each figure."),
+        typer.Option(
+            metavar="N",
+            min=1,
+            max=MAX_REPEATS,
+            help="Samples for each figure, up to 1,000. Default: 7, and 3 for builds.",
+        ),
     ] = None,
     iterations: Annotated[
         int | None,
-        typer.Option(metavar="N", min=1, max=MAX_ITERATIONS, help="Rounds of a kernel's loop."),
+        typer.Option(
+            metavar="N",
+            min=1,
+            max=MAX_ITERATIONS,
+            help="Rounds of a kernel's loop, up to 100,000; for latency, loads in a sample.",
+        ),
     ] = None,
     in_global: Annotated[bool, typer.Option("--global", help="Test global memory.")] = False,
     in_local: Annotated[bool, typer.Option("--local", help="Test local memory.")] = False,
@@ -95,6 +109,8 @@ async def bench(
     as_json: JsonOption = False,
 ) -> None:
     """Measure accelerators: kernel overhead, memory, transfers, arithmetic and branching.
+
+    With no test named, --global, --local and --private choose bandwidth and latency.
 
     Examples:
     syncctl bench

@@ -47,7 +47,11 @@ async def run(
     per_device: Annotated[
         int | None,
         typer.Option(
-            metavar="N", min=1, max=64, help="Commands at once on a device.", rich_help_panel=_EACH
+            metavar="N",
+            min=1,
+            max=64,
+            help="Commands at once on a device, up to 64.",
+            rich_help_panel=_EACH,
         ),
     ] = None,
     devices_per_line: Annotated[
@@ -56,7 +60,11 @@ async def run(
     ] = None,
     output: Annotated[
         Path | None,
-        typer.Option(metavar="FOLDER", help="Instead of FILE.logs.", rich_help_panel=_EACH),
+        typer.Option(
+            metavar="FOLDER",
+            help="For the logs, instead of FILE.logs. Needed for a pipe.",
+            rich_help_panel=_EACH,
+        ),
     ] = None,
     rerun: Annotated[
         bool, typer.Option("--rerun", help="Run complete commands too.", rich_help_panel=_EACH)
@@ -74,6 +82,9 @@ async def run(
     """Reserve the best free accelerator, or a named device, and run a command on it alone.
 
     This is cooperative: a program that does not ask syncd can still use an accelerator.
+
+    With --slurm, --count limits the lines that run at once, --time-limit is each line's --time, and
+    --why and the options that choose, share or wait for a device are refused.
 
     Examples:
     syncctl run --type gpu --min-memory 16G --time-limit 4h -- python train.py
@@ -123,3 +134,23 @@ async def run(
         async with connect(shared=True) as client:
             held, environment = await prepare(client, options, notify)
         raise typer.Exit(await run_on(held, command, environment, options.time_limit, notify))
+
+
+def reference() -> dict[str, object]:
+    variables = {
+        "SYNCCTL_DEVICE": "The device's id, if there is just one. Otherwise it is removed.",
+        "SYNCCTL_RESERVED": "The ids of all that are held for the command, with commas between.",
+        "SYNCCTL_DOCKER_ARGS, SYNCCTL_PODMAN_ARGS": "Options that pass the cards to a container.",
+        "SYNCCTL_INHERITED": "For an inner syncctl: the variables below, as they were before.",
+        "CUDA_VISIBLE_DEVICES": "The NVIDIA cards by UUID, for CUDA and OpenCL. Empty for none.",
+        "CUDA_DEVICE_ORDER": "With --cuda-indexes, PCI_BUS_ID: the order in which they count.",
+        "ROCR_VISIBLE_DEVICES": "The AMD GPUs, by index. Empty for none.",
+        "HIP_VISIBLE_DEVICES": "With ROCm, all of those, since HIP would otherwise read CUDA's.",
+        "ZE_AFFINITY_MASK": "The Intel GPUs, by index. 9999 for none.",
+        "RUSTICL_ENABLE": "The cards of Mesa's rusticl, such as radeonsi:1.",
+        "POCL_DEVICES": "The kind of PoCL device, or none.",
+        "PYOPENCL_CTX": "The devices, for create_some_context().",
+        "OCL_ICD_VENDORS": "A folder in ~/.cache/syncd/vendors with only their drivers. It stays.",
+        "OCL_ICD_PLATFORM_SORT": "Always none, so that the loader keeps the platforms' order.",
+    }
+    return {"syncctl-run": {"Variables that the command gets": variables}}

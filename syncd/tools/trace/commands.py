@@ -41,7 +41,9 @@ def _file_option(*names: str, help: str) -> Any:
 
 @passes_options_on
 async def trace(
-    command: Annotated[list[str] | None, typer.Argument(metavar="-- COMMAND")] = None,
+    command: Annotated[
+        list[str] | None, typer.Argument(metavar="-- COMMAND", help="What to run.")
+    ] = None,
     timeline: Annotated[
         Path | None,
         _file_option(
@@ -82,7 +84,12 @@ async def trace(
             show_default=_DEFAULT_LIMIT,
         ),
     ] = None,
-    records: Annotated[Path | None, _file_option(help="Keep the records, for --replay.")] = None,
+    records: Annotated[
+        Path | None,
+        _file_option(
+            help="Keep the records, for --replay. They hold the command line and kernels' source."
+        ),
+    ] = None,
     replay: Annotated[
         Path | None, _file_option(help="Report on kept records, and run nothing.")
     ] = None,
@@ -241,3 +248,13 @@ def _write(
         notify(f"cannot write {path}: {error.strerror}")
         return False
     return True
+
+
+def reference() -> dict[str, object]:
+    from syncd.tools.trace.counters import EVENTS
+
+    variables = {
+        "CC": "The C compiler that builds the tracer at its first use. Default: cc.",
+        "CUDA_HOME, CUDA_PATH": "A CUDA toolkit in which to look for CUPTI.",
+    }
+    return {"syncctl-trace": {"Names": {"--counters": ", ".join(EVENTS)}, "Environment": variables}}

@@ -13,7 +13,7 @@ from syncd.errors import InvalidInput
 from syncd.tools.trace.records import Counter
 
 _HARDWARE, _SOFTWARE = 0, 1
-_EVENTS = {
+EVENTS = {
     "task-clock": (_SOFTWARE, 1),
     "page-faults": (_SOFTWARE, 2),
     "context-switches": (_SOFTWARE, 3),
@@ -47,8 +47,8 @@ class _Opened(NamedTuple):
 def parse_counters(text: str) -> list[str]:
     names = [name.strip() for name in text.split(",") if name.strip()]
     for name in names:
-        if name not in _EVENTS:
-            raise InvalidInput(f"{name!r} is not a counter", f"Choose from {', '.join(_EVENTS)}.")
+        if name not in EVENTS:
+            raise InvalidInput(f"{name!r} is not a counter", f"Choose from {', '.join(EVENTS)}.")
     return names
 
 
@@ -84,7 +84,7 @@ def _open(name: str) -> _Opened | str:
 
 def _perf_event_open(name: str, flags: int) -> int:
     """Return a descriptor, or a negated errno."""
-    event_type, event = _EVENTS[name]
+    event_type, event = EVENTS[name]
     attributes = _ATTRIBUTES.pack(
         event_type, _ATTRIBUTES.size, event, _WITH_TIMES_ENABLED_AND_RUNNING, flags
     )

@@ -10,7 +10,9 @@ from syncd.errors import InvalidInput
 
 @passes_options_on
 async def debug(
-    command: Annotated[list[str] | None, typer.Argument(metavar="-- COMMAND")] = None,
+    command: Annotated[
+        list[str] | None, typer.Argument(metavar="-- COMMAND", help="What to run.")
+    ] = None,
     batch: Annotated[
         bool, typer.Option("--batch", help="Exit after the --ex commands, with no prompt.")
     ] = False,
