@@ -116,8 +116,8 @@ async def _following(
         async with daemon.bus.subscribed([*_RULES, *rules], inbox.receive):
             yield device_properties(await daemon.managed_objects(on_reply=inbox.start)), inbox
     finally:
+        # No await here: at exit, asyncio closes an abandoned stream's generators all at once.
         watcher.cancel()
-        await asyncio.wait([watcher])
 
 
 async def stream_events(daemon: DaemonConnection) -> AsyncGenerator[Event, None]:

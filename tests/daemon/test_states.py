@@ -3,6 +3,7 @@
 import asyncio
 import os
 import subprocess
+import sys
 import time
 from contextlib import aclosing, asynccontextmanager
 from pathlib import Path
@@ -199,6 +200,19 @@ async def test_a_subscriber_sees_intruders_faults_and_losses(syncd_demo):
         syncd_demo.change(card, fault="lost")
         while card.path in await anext(changes):
             pass
+
+
+@pytest.mark.parametrize("stream", ["watch_usage", "events"])
+async def test_a_program_that_breaks_out_of_a_stream_ends_quietly(syncd_demo, stream):
+    program = f"""if True:
+        import asyncio, syncd
+        async def main():
+            async with syncd.Client() as client:
+                async for _ in client.{stream}():
+                    break
+        asyncio.run(main())
+    """
+    assert (await run(sys.executable, "-c", program)).err == ""
 
 
 async def test_an_error_that_the_driver_reports_is_a_problem_until_a_refresh(
