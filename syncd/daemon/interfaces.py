@@ -41,12 +41,14 @@ MANAGER = Interface(
             "Hold count of the candidates (none named: the best accelerators, all of one type; "
             "count 0: all that are free) until every copy of the descriptor is closed. "
             "Options: Kind (s), Type (s), Among (as: ids of the accelerators that may be given), "
-            "Wait (b, true), Timeout (d, seconds), Inherited (as, ids), "
-            "Tag (s), Idle (b: pass over a card that someone is computing on or that cannot be "
-            "read; true unless the very devices are named), "
+            "Wait (b: false fails with Reserved), Timeout (d: seconds to wait, then Reserved), "
+            "Inherited (as: ids that the caller's parent holds for it; it overtakes those who wait "
+            "for them), Tag (s), Idle (b: pass over a card that someone is computing on or that "
+            "cannot be read; true unless the very devices are named), "
             "MinFreeMemory (t, bytes), TimeLimit (d, seconds: sets the holder's Until), "
             "Independent (b: this connection's other holds do not wait for this one), "
-            "Resume (b: take up the place that this Tag had before the daemon restarted), "
+            "Resume (b: take up the place that this Tag had before the daemon restarted, whatever "
+            "the other arguments; InvalidInput if no place was kept), "
             "HolderInError (b: the error Reserved has the Holder and Pids as a second argument).",
         ),
         "ReserveFor": Method(

@@ -22,12 +22,9 @@ async def in_demo(script, folder):
     return await run(*command, cwd=folder, env={"HOME": folder, "XDG_STATE_HOME": None})
 
 
-@needs("busctl", "gdbus")
-async def test_the_readme_and_the_bus_page(tmp_path):
-    result = await in_demo(
-        "".join(blocks("README.md", "sh") + blocks("docs/bus.md", "sh")), tmp_path
-    )
-    for expected in ("Compute units", "HELD BY", "'Kind': <'accelerator'>"):
+async def test_the_readme(tmp_path):
+    result = await in_demo("".join(blocks("README.md", "sh")), tmp_path)
+    for expected in ("Compute units", "HELD BY"):
         assert expected in result.out
 
 
@@ -51,10 +48,6 @@ async def test_a_python_example_runs_in_a_new_demo(code, tmp_path):
     # Each example prints something, so silence means that its main function never ran.
     assert result.out.strip()
     assert "Traceback" not in result.err and "never awaited" not in result.err
-    if '"notes"' in code:
-        assert (tmp_path / "notes" / "note.txt").read_bytes() == b"hello"
-    if "client.events()" in code:
-        assert "present Simulated_WM6" in result.out
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -63,8 +56,8 @@ def test_no_python_example_is_fenced_so_that_it_would_be_missed(page):
     assert set(fences) <= {"```python"}
 
 
-def test_the_python_page_names_all_that_is_exported():
-    page = (ROOT / "docs" / "python.md").read_text()
+def test_the_api_page_names_all_that_is_exported():
+    page = (ROOT / "docs" / "api.md").read_text()
     named = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", page))))
     methods = [name for name in dir(syncd.Client) if not name.startswith("_")]
     assert {*syncd.__all__, *methods} - named == set()

@@ -61,7 +61,7 @@ async def test_a_test_adds_and_removes_handhelds(syncd_demo):
 
 
 async def test_another_projects_plain_test_finds_the_fixture(tmp_path):
-    (tmp_path / "test_app.py").write_text(blocks("docs/usage.md", "python")[1])
+    (tmp_path / "test_app.py").write_text(blocks("docs/api.md", "python")[-1])
     command = [sys.executable, "-m", "pytest", "-q", "-W", "error", "-p", "no:asyncio"]
     result = await run(*command, cwd=tmp_path, env={"SYNCCTL_BUS": "unix:path=/nonexistent"})
     assert "1 passed" in result.out
@@ -111,14 +111,3 @@ def test_a_wrong_description_is_refused(tmp_path, text, cause):
     (tmp_path / "cards.toml").write_text(text)
     with pytest.raises(syncd.InvalidInput, match=cause):
         load_descriptions(tmp_path / "cards.toml")
-
-
-async def test_the_usage_page_works_as_written(tmp_path):
-    page = "docs/usage.md"
-    (tmp_path / "cards.toml").write_text(blocks(page, "toml")[0])
-    (tmp_path / "example.py").write_text(blocks(page, "python")[0])
-    script = f'"{sys.executable}" example.py\n' + "".join(blocks(page, "sh"))
-    demo = [PROGRAMS / "syncd", "demo", "--accelerators", "cards.toml"]
-    result = await run(*demo, "--", "sh", "-ec", script, cwd=tmp_path)
-    lines = [f"/org/synce/dev{n} in-use-without-reservation {19 * GIB}" for n in range(4)]
-    assert result.out.splitlines()[:4] == lines

@@ -1,4 +1,8 @@
-"""Every property of platforms and devices that is asked for, with its number and its decoder."""
+"""Every property of platforms and devices that is asked for, with its number and its decoder.
+
+Left out are CL_KERNEL_PREFERRED_WORK_GROUP_SIZE_MULTIPLE, which needs a built kernel, and
+CL_DEVICE_P2P_DEVICES_AMD, whose handles mean nothing outside the probe.
+"""
 
 from syncd.opencl.probe.decoding import (
     Table,
