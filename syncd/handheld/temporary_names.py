@@ -3,7 +3,7 @@
 A *part* is a new file or folder that may be unfinished. A large file's part is *kept* after an
 interruption, so that it can be continued. An *old version* is the file that a part will replace,
 renamed first because MoveFile never overwrites. A *new version* is a whole file on its way to the
-name that an old version has freed. docs/files.md lists the names.
+name that an old version has freed. tests/formats/README.md lists the names.
 """
 
 import errno

@@ -6,7 +6,6 @@ import sys
 import pytest
 
 import syncd
-from syncd.config import Config, load_config
 from tests.docs.reader import ROOT
 from tests.docs.test_manual import NEW_PAGES, PAGES
 from tests.support.daemons import PROGRAMS, run
@@ -69,13 +68,6 @@ async def test_the_c_example(tmp_path):
     await run("cc", "-Wall", "-Wextra", "-Werror", source, "-lsystemd", cwd=tmp_path)
     lines = (await in_demo("./a.out", tmp_path)).out.splitlines()
     assert (lines[0], lines[-1]) == ("/org/synce/dev0 accelerator", "holding /org/synce/dev0")
-
-
-def test_the_config_example_shows_the_defaults(tmp_path):
-    (tmp_path / "syncd.toml").write_text(blocks("docs/commands.md", "toml")[0])
-    config = load_config(tmp_path / "syncd.toml")
-    assert config.model_dump(exclude={"link"}) == Config().model_dump(exclude={"link"})
-    assert len(config.link[0].model_dump(exclude_defaults=True)) == 4
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -192,6 +192,7 @@ class Requester:
 
     def next_id(self) -> int:
         if self.link.is_cable:
+            # Nobody else can use a cable's address, and handhelds are known to accept small ids.
             return next(self._counter) % _LOW_HALF + 1
         # Neither half looks like a greeting, and the whole is positive even if read as signed.
         high = secrets.choice(range(1, 2**15))

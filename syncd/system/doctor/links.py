@@ -56,7 +56,7 @@ async def examine_links(service: Service, machine: Machine) -> list[Finding]:
         findings.append(verdict.about("link", link.name))
     remedy = (
         "If one is docked, turn it on and try another cable; if `lsusb` shows it,"
-        " the kernel does not know its model: see docs/troubleshooting.md."
+        " the kernel does not know its model: see docs/administration.md."
     )
     configured = ", and no link is configured" if service.daemon else ""
     none = warning("no-links", f"no handheld is on USB{configured}", remedy)
