@@ -56,8 +56,8 @@ HANDHELD_SCRIPTS = {
         test -s contacts.vcf -a -s machine.reg
     """,
     "report": """
-        syncctl report report.zip
-        test -s report.zip
+        syncctl report report.zip; syncctl ls --record listing.zip /
+        test -s report.zip -a -s listing.zip
     """,
     "batch": """
         mine job.toml settings; closed scans

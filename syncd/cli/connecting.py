@@ -43,6 +43,8 @@ class Target:
     bus: str | None = None
     hosts: tuple[Host, ...] = (None,)
     timeout: float = 10
+    # A command that is being recorded has a client that notes the handhelds that it meets.
+    new_client: Callable[..., Client] = Client
 
     @property
     def several(self) -> bool:
@@ -81,7 +83,9 @@ async def connect(host: Host = None, *, shared: bool = False) -> AsyncIterator[C
     if target.several:
         # Several prompts would fight for the terminal, and each would hold up the other hosts.
         ssh_may_prompt.set(False)
-    async with Client(target.bus, target.timeout, host=host, embedded=embedded) as client:
+    async with target.new_client(
+        target.bus, target.timeout, host=host, embedded=embedded
+    ) as client:
         yield client
 
 

@@ -22,6 +22,9 @@ from syncd.errors import InvalidInput, SyncdError
 CommandTable = Mapping[str, Mapping[str, tuple[str, str]]]
 Command = TypeVar("Command", bound=Callable[..., object])
 
+# The headings and the commands that get --record.
+_FOR_HANDHELDS = ("Handhelds", "Sync", "clock")
+
 
 def passes_options_on(command: Command) -> Command:
     """Options that follow this command's first argument belong to the program that it starts."""
@@ -58,7 +61,8 @@ def make_program(tables: Mapping[str, CommandTable], first: str = "") -> typer.T
                 # typer needs only the names to suggest the nearest command.
                 self.commands = dict.fromkeys(rows, self)
                 return None
-            return _load(cmd_name, rows[cmd_name][1])
+            heading, place, _ = rows[cmd_name]
+            return _load(cmd_name, place, heading in _FOR_HANDHELDS or cmd_name in _FOR_HANDHELDS)
 
     return typer.Typer(
         cls=LazyGroup,
@@ -67,7 +71,7 @@ def make_program(tables: Mapping[str, CommandTable], first: str = "") -> typer.T
     )
 
 
-def _load(name: str, place: str) -> Any:
+def _load(name: str, place: str, recordable: bool) -> Any:
     module, _, attribute = place.partition(":")
     target = getattr(importlib.import_module(module), attribute)
     if isinstance(target, typer.Typer):
@@ -77,6 +81,10 @@ def _load(name: str, place: str) -> Any:
         app.command(context_settings=vars(target).get("context_settings"))(target)
     for registered in app.registered_commands:
         if inspect.iscoroutinefunction(registered.callback):
+            if recordable:
+                from syncd.cli.recording import with_record_option
+
+                registered.callback = with_record_option(registered.callback)
             registered.callback = runs_async(registered.callback)
     command: Any = typer.main.get_group(app) if app is target else typer.main.get_command(app)
     command.name = name

@@ -8,6 +8,7 @@ import tempfile
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Mapping
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,6 +23,7 @@ from syncd.simulator.accelerators import SOCKET_VARIABLE, AcceleratorSimulator
 from syncd.simulator.databases import sample_databases
 from syncd.simulator.handheld import SimulatedHandheld
 from syncd.simulator.options import SimulatorOptions
+from syncd.simulator.replay import RecordedUnit, options_for
 from syncd.simulator.reports import Report
 from syncd.system.private_bus import private_bus
 from syncd.util.documents import describe_invalid
@@ -57,13 +59,18 @@ class Demo:
         kept = {name: value for name, value in os.environ.items() if name not in HIDDEN_VARIABLES}
         return kept | self.variables
 
-    async def add_handheld(self, **options: object) -> HandheldInfo:
+    async def add_handheld(
+        self,
+        build: Callable[[Path, SimulatorOptions], SimulatedHandheld] = SimulatedHandheld,
+        /,
+        **options: object,
+    ) -> HandheldInfo:
         try:
             chosen = SimulatorOptions.model_validate({"host": _HOST, **self._ports, **options})
         except ValidationError as error:
             raise InvalidInput(describe_invalid(error, SimulatorOptions)) from error
         known = {device.id for device in await self.client.devices()}
-        handheld = SimulatedHandheld(self._folder / f"handheld-{next(self._numbers)}", chosen)
+        handheld = build(self._folder / f"handheld-{next(self._numbers)}", chosen)
         async with AsyncExitStack() as on_failure:
             await on_failure.enter_async_context(handheld)
             info = await self._wait_for_new(chosen.name, known)
@@ -124,6 +131,8 @@ async def replay_environment(
         tell(f"Replaying `{report.command}` of syncd {report.versions.get('client')}.")
         for accelerator in report.accelerators:
             demo.accelerators.replay(accelerator)
+        for recorded in report.handhelds:
+            await demo.add_handheld(partial(RecordedUnit, recorded, tell), **options_for(recorded))
         yield demo.environment
 
 

@@ -5,7 +5,7 @@ import secrets
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 
 from syncd.errors import ProtocolError
@@ -13,13 +13,12 @@ from syncd.simulator.network import Network, streams, user_at_far_end
 from syncd.simulator.options import Quirk, SimulatorOptions
 from syncd.util.accepting import accept
 from syncd.wince import handshake
-from syncd.wince.handshake import UNLOCK_ON_DEVICE_KEY, Identity, Word, decode_password, words
+from syncd.wince.handshake import UNLOCK_ON_DEVICE_KEY, Word, decode_password, words
 
 # A legacy host takes a word of 0x200 or more for a password challenge, and less for a length.
 _KEY_BASE = 0x200
 
 LEGACY_PING_TIMEOUT = 15.0
-_MODEL_OFFSET_FIELD = 0x20
 LINK_ERRORS = (OSError, EOFError, ProtocolError)
 
 Reader = asyncio.StreamReader
@@ -63,7 +62,7 @@ class Docking:
     """Its methods end only by raising one of LINK_ERRORS, perhaps in a group."""
 
     options: SimulatorOptions
-    identity: Identity
+    info_packet: bytes
     lock: Lock
     network: Network
     serve: Callable[[Reader, Writer], Awaitable[None]]
@@ -75,11 +74,11 @@ class Docking:
             writer.write(words(Word.HELLO))
             await _expect(reader, words(Word.HELLO_ANSWER))
             # Only Windows Mobile 6 asks for the host's version.
-            if self.identity.os_minor >= 2:
+            if handshake.parse_modern_info(self.info_packet).os_minor >= 2:
                 writer.write(words(Word.VERSION_REQUEST))
                 await _expect(reader, words(Word.VERSION, 8))
                 await reader.readexactly(8)
-            info = handshake.encode_modern_info(replace(self.identity, password_key=self.lock.key))
+            info = handshake.with_password_key(self.info_packet, self.lock.key)
             writer.write(words(Word.INFO, len(info)) + info)
             self._report_docked()
             while not self.lock.opened.is_set() and not self._unlocks_on_device:
@@ -90,10 +89,7 @@ class Docking:
         with closing(self.network.bind_rapi_port()) as listener:
             control = await self.network.dial(self.options.legacy_port)
             async with streams(control) as (reader, writer):
-                info = handshake.encode_legacy_info(self.identity)
-                if Quirk.ZERO_TEXT_OFFSET in self.options.quirks:
-                    info = info[:_MODEL_OFFSET_FIELD] + bytes(4) + info[_MODEL_OFFSET_FIELD + 4 :]
-                writer.write(words(self.lock.key, len(info)) + info)
+                writer.write(words(self.lock.key, len(self.info_packet)) + self.info_packet)
                 self._report_docked()
                 async with asyncio.TaskGroup() as tasks:
                     tasks.create_task(self._accept_sessions(listener, control, tasks))
@@ -145,6 +141,7 @@ class Docking:
 
     async def _dial_session(self, request_id: bytes) -> None:
         if self.lock.opened.is_set():
+            await asyncio.sleep(self.options.rapi_delay)
             with suppress(*LINK_ERRORS):
                 async with streams(await self.network.dial(self.options.modern_port)) as (
                     reader,

@@ -20,6 +20,7 @@ from syncd.simulator.machine import Machine, SystemCalls
 from syncd.simulator.network import Network
 from syncd.simulator.options import Quirk, SimulatorOptions
 from syncd.simulator.registry import Registry, RegistryCalls
+from syncd.wince import handshake
 from syncd.wince.rapi import codec
 from syncd.wince.rapi.calls import Call
 from syncd.wince.win32 import CallFailed, Error
@@ -27,6 +28,7 @@ from syncd.wince.win32 import CallFailed, Error
 REDIAL_SECONDS = 0.5
 TIMER_STEP = 0.001
 
+_MODEL_OFFSET_FIELD = 0x20
 _HOST_ERRORS = {
     errno.EACCES: Error.ACCESS_DENIED,
     errno.EDQUOT: Error.DISK_FULL,
@@ -185,6 +187,14 @@ class SimulatedHandheld:
         if self._docking:
             self._docking.cancel()
 
+    def info_packet(self) -> bytes:
+        if self.options.generation is Generation.MODERN:
+            return handshake.encode_modern_info(self.machine.identity)
+        info = handshake.encode_legacy_info(self.machine.identity)
+        if Quirk.ZERO_TEXT_OFFSET in self.options.quirks:
+            return info[:_MODEL_OFFSET_FIELD] + bytes(4) + info[_MODEL_OFFSET_FIELD + 4 :]
+        return info
+
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """Answer one RAPI session, unless there are too many."""
         limit = self.options.max_sessions
@@ -194,10 +204,8 @@ class SimulatedHandheld:
         self.sessions.add(session)
         try:
             while True:
-                size = int.from_bytes(await reader.readexactly(4), "little")
-                if size > codec.MAX_FRAME_BYTES:
-                    raise ProtocolError(f"the host sent a request of {size:,} bytes")
-                reply = await self._reply_to(session, await reader.readexactly(size))
+                size = len(request := await read_request(reader))
+                reply = await self._reply_to(session, request)
                 if reply is None:
                     await reader.read()  # It stalls until the host hangs up.
                     return
@@ -280,7 +288,7 @@ class SimulatedHandheld:
         self.lock.engage()
         docking = Docking(
             self.options,
-            self.machine.identity,
+            self.info_packet(),
             self.lock,
             self.network,
             self.serve,
@@ -296,6 +304,13 @@ class SimulatedHandheld:
         if message != self._last_report or not message.startswith("not docked"):
             self._report(message)
         self._last_report = message
+
+
+async def read_request(reader: asyncio.StreamReader) -> bytes:
+    size = int.from_bytes(await reader.readexactly(4), "little")
+    if size > codec.MAX_FRAME_BYTES:
+        raise ProtocolError(f"the host sent a request of {size:,} bytes")
+    return await reader.readexactly(size)
 
 
 def _cause_of(ending: BaseException | None) -> str:

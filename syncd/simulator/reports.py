@@ -7,30 +7,33 @@ import io
 import zipfile
 import zlib
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError, model_validator
 
-from syncd.errors import InvalidInput, LimitExceeded
-from syncd.models import U32, Generation, Info, Problem, State, Text
+from syncd.errors import InvalidInput, LimitExceeded, ProtocolError, SyncdError
+from syncd.models import U32, Generation, Problem, State, Text
 from syncd.opencl.usage.recording import RecordedAccelerator
 from syncd.opencl.usage.simulated import MAX_SIMULATED
 from syncd.system.doctor.findings import Finding
 from syncd.util.documents import describe_invalid
 from syncd.util.durable import Versioned, decode, write_atomically
-from syncd.wince.handshake import MAX_INFO_BYTES
+from syncd.wince.handshake import MAX_INFO_BYTES, parse_legacy_info, parse_modern_info
 
 MEMBER = "report.json"
-MAX_FILE_BYTES = 8 * 2**20
+MAX_FILE_BYTES = 16 * 2**20
 MAX_DOCUMENT_BYTES = 32 * 2**20
+# Each value costs the parser far more memory than its text does.
+MAX_VALUES = 2_000_000
 MAX_HANDHELDS = 256
 MAX_EXCHANGES = 100_000
 
 Hex = Annotated[str, Field(pattern="^([0-9a-f]{2})*$")]
 Seconds = Annotated[float, Field(ge=0, le=1e9)]
+Ending = Literal["hang-up", "reset", "silence"]
 
 
-class Exchange(Info):
+class Exchange(BaseModel, defer_build=True):
     """A call, and the `received` bytes that came back. Those after `reply` are zeros.
 
     `outcome` is what the recording syncd made of them, and is empty for a success.
@@ -40,14 +43,14 @@ class Exchange(Info):
     time: Seconds
     seconds: Seconds
     call: Text
-    request: Text
+    request: dict[Text, int | Text] = Field(max_length=16)
     reply: Hex = ""
     received: int = Field(0, ge=0, le=2**26)
     outcome: Text = ""
-    ending: Literal["hang-up", "silence"] | None = None
+    ending: Ending | None = None
 
 
-class RecordedHandheld(Info):
+class RecordedHandheld(BaseModel, defer_build=True):
     """`left` means that it had gone by the end. `checks` and `quirks` come from the self-test."""
 
     generation: Generation
@@ -55,15 +58,26 @@ class RecordedHandheld(Info):
     handshake: Hex = Field(max_length=2 * MAX_INFO_BYTES)
     handshake_is_rebuilt: bool = False
     left: bool = False
+    opens_sessions: bool | None = None
     checks: dict[Text, Text] = Field(default_factory=dict, max_length=256)
     quirks: dict[Text, bool | None] = Field(default_factory=dict, max_length=256)
     exchanges: list[Exchange] = Field([], max_length=MAX_EXCHANGES, fail_fast=True)
+
+    @model_validator(mode="after")
+    def _check_handshake(self) -> Self:
+        legacy = self.generation is Generation.LEGACY
+        try:
+            (parse_legacy_info if legacy else parse_modern_info)(bytes.fromhex(self.handshake))
+        except ProtocolError as error:
+            raise ValueError(error.message) from None
+        return self
 
 
 class Report(Versioned):
     """`command` is a command's name, without its arguments."""
 
     command: Text
+    dropped_exchanges: int = 0
     versions: dict[Text, Text] = Field(max_length=256)
     findings: list[Finding] = Field([], max_length=4096, fail_fast=True)
     problems: list[Problem] = Field([], max_length=4096, fail_fast=True)
@@ -77,9 +91,13 @@ def write_report(path: Path, report: Report) -> None:
     with zipfile.ZipFile(packed, "w") as archive:
         # A bare ZipInfo has no time or owner.
         archive.writestr(zipfile.ZipInfo(MEMBER), document, zipfile.ZIP_DEFLATED)
-    if len(document) > MAX_DOCUMENT_BYTES or packed.tell() > MAX_FILE_BYTES:
+    too_long = len(document) > MAX_DOCUMENT_BYTES or packed.tell() > MAX_FILE_BYTES
+    if too_long or _count_values(document) > MAX_VALUES:
         raise LimitExceeded(f"{path} would be over a report's limits", "Record a smaller command.")
-    write_atomically(path, packed.getvalue())
+    try:
+        write_atomically(path, packed.getvalue())
+    except OSError as error:
+        raise SyncdError(f"cannot write {path}: {error.strerror}") from error
 
 
 def read_report(path: Path) -> Report:
@@ -110,4 +128,11 @@ def _unpack(data: bytes) -> bytes:
         if member.file_size > MAX_DOCUMENT_BYTES:
             raise ValueError(f"unpacked, it is over the limit of {MAX_DOCUMENT_BYTES:,} bytes")
         with archive.open(member) as file:
-            return file.read(member.file_size)
+            document = file.read(member.file_size)
+    if _count_values(document) > MAX_VALUES:
+        raise ValueError(f"it is over the limit of {MAX_VALUES:,} values")
+    return document
+
+
+def _count_values(document: bytes) -> int:
+    return sum(map(document.count, b",[{"))

@@ -92,8 +92,44 @@ def parse_modern_info(body: bytes) -> Identity:
 
 def without_password_key(body: bytes) -> bytes:
     """A modern info packet that is safe to log, because its password key is zeroed."""
+    return with_password_key(body, 0)
+
+
+def with_password_key(body: bytes, key: int) -> bytes:
     key_end = _parse_modern(body)[1]
-    return body[: key_end - 4] + bytes(4) + body[key_end:]
+    return body[: key_end - 4] + words(key) + body[key_end:]
+
+
+def disguise_modern_info(body: bytes, other: Identity) -> bytes:
+    """The packet with the name and the ids of `other`, and zeros from its password key on."""
+    key_start = _parse_modern(body)[1] - 4
+    numbers = 28 + 2 * int.from_bytes(body[24:28], "little") + 2
+    return b"".join(
+        (
+            (other.guid or UUID(int=0)).bytes_le + body[16:24],
+            words(len(other.name)) + (other.name + "\0").encode("utf-16-le"),
+            body[numbers : numbers + 12] + words(other.partner_ids[0], 0),
+            body[numbers + 20 : key_start] + bytes(len(body) - key_start),
+        )
+    )
+
+
+def disguise_legacy_info(body: bytes, other: Identity) -> bytes:
+    """The packet with the name and the ids of `other`, and only zeros between its texts."""
+    name_at, platform_at, model_at = _LEGACY_HEADER.unpack_from(body)[7:]
+    kept = bytearray(body[: _LEGACY_HEADER.size].ljust(len(body), b"\0"))
+    for offset, text in ((platform_at, other.platform), (model_at, other.model)):
+        end = offset + len(text.encode("utf-16-le"))
+        kept[offset:end] = body[offset:end]
+    # The new name may be longer than the old one, so it goes at the end.
+    name = b"\0\0" + (other.name + "\0").encode("utf-16-le") if name_at else b""
+    offsets = (name_at and len(body) + 2, platform_at, model_at)
+    struct.pack_into("<5I", kept, _LEGACY_HEADER.size - 20, *other.partner_ids, *offsets)
+    return bytes(kept) + name
+
+
+def has_zero_text_offset(legacy_body: bytes) -> bool:
+    return 0 in _LEGACY_HEADER.unpack_from(legacy_body)[7:]
 
 
 def _parse_modern(body: bytes) -> tuple[Identity, int]:

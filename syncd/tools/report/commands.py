@@ -1,37 +1,157 @@
 """`syncctl report`."""
 
+import asyncio
+from contextlib import AsyncExitStack, aclosing
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, TypeVar
 
 import typer
 
-from syncd.cli.connecting import target
-from syncd.cli.output import note
+from syncd.cli.connecting import connect, target
+from syncd.cli.output import notify, print_line, print_table
+from syncd.cli.recording import recording, save
+from syncd.client.client import Client
+from syncd.errors import DeviceLost, SyncdError, Unreachable
+from syncd.handheld.self_test import SelfTest
+from syncd.handheld.session import Session
+from syncd.models import AcceleratorInfo, Generation, HandheldInfo, Problem
+from syncd.simulator.options import Quirk
 from syncd.simulator.pseudonyms import Pseudonyms
-from syncd.simulator.reports import Report, write_report
+from syncd.simulator.recording import Recorder, is_same_unit
+from syncd.simulator.reports import RecordedHandheld
 from syncd.system.doctor.examination import examine
+from syncd.system.doctor.findings import Finding
 from syncd.system.doctor.machine import Machine
+from syncd.tools.report.accelerators import record_accelerators
+from syncd.wince.handshake import has_zero_text_offset
+
+REDOCK_SECONDS = 30
+
+_PAUSE_SECONDS = 0.25
+_ALSO_HOLDS = (
+    "It also holds the doctor's findings, the daemon's problems, and each accelerator's properties"
+    " and readings, with PCI addresses and process ids."
+)
+
+Told = TypeVar("Told", Finding, Problem)
 
 
 async def report(
     file: Annotated[Path, typer.Argument(metavar="FILE.zip", help="The file to write.")],
+    device: Annotated[
+        str | None,
+        typer.Option("--device", "-d", metavar="DEVICE", help="Only this one. By default, all."),
+    ] = None,
 ) -> None:
     """Save what a maintainer needs in order to mend a fault without your hardware.
 
+    It tries each call on a handheld, in a scratch folder and key that it removes. It never sets the
+    clock, installs or tries a password. The file is safe to attach to a public report.
+
     Example: syncctl report report.zip
     """
-    pseudonyms = Pseudonyms()
+    parts: dict[str, Any] = {}
+    with recording(file) as recorder:
+        pseudonyms, leftovers = recorder.pseudonyms, list[str]()
+        try:
+            async with connect() as client:
+                devices = await client.devices(full=True)
+                chosen = [await client.device(device)] if device else devices
+                for info in chosen:
+                    if isinstance(info, HandheldInfo) and isinstance(info.generation, Generation):
+                        leftovers += await _test(client, info, recorder)
+                cards = [info for info in chosen if isinstance(info, AcceleratorInfo)]
+                parts["accelerators"] = await record_accelerators(cards, pseudonyms)
+                daemon = await client.daemon()
+        except Unreachable as error:
+            notify(f"{error.message}; the report has only what the doctor finds")
+            daemon, devices = None, []
     examined = await examine(target.bus, target.timeout, Machine())
-    findings = [
-        finding.model_copy(
-            update={
-                "message": pseudonyms.in_message(finding.message),
-                "subject": pseudonyms.in_message(finding.subject),
-                "remedy": "",
-            }
+    # The findings name handhelds and links that were not chosen, too.
+    for info in devices:
+        if isinstance(info, HandheldInfo):
+            pseudonyms.hide(info.name, "Handheld")
+    for link in examined.links:
+        pseudonyms.hide(link.last_left_name, "Handheld")
+        if link.name not in (link.interface, link.local_address):
+            pseudonyms.hide(link.name, "link")
+    parts["findings"] = [_public(each, pseudonyms) for each in examined.findings]
+    parts["problems"] = [_public(each, pseudonyms) for each in (daemon.problems if daemon else ())]
+    recorder.versions |= {
+        "daemon": examined.daemon_version or "",
+        "kernel": pseudonyms.in_name(examined.kernel),
+        "distribution": examined.distribution,
+    }
+    save(file, recorder.report("syncctl report").model_copy(update=parts), _ALSO_HOLDS)
+    if leftovers:
+        raise SyncdError(
+            f"could not remove {', '.join(leftovers)}",
+            "Dock it and run this again, or remove them on the handheld.",
         )
-        for finding in examined.findings
-    ]
-    versions = {"client": examined.client_version}
-    write_report(file, Report(command="syncctl report", versions=versions, findings=findings))
-    note(f"Wrote {file}.")
+
+
+def _public(told: Told, pseudonyms: Pseudonyms) -> Told:
+    """A remedy follows from the code, and is left out."""
+    texts = told.model_dump(include={"message", "subject", "source"})
+    public = {field: pseudonyms.in_message(text) for field, text in texts.items()}
+    return told.model_copy(update=public | ({"remedy": ""} if isinstance(told, Finding) else {}))
+
+
+async def _test(client: Client, info: HandheldInfo, recorder: Recorder) -> list[str]:
+    """Run the self-test and print its table. Returns what is left on the handheld."""
+    recorded, test = await recorder.meet(client, info), None
+    others = {each.id for each in await client.devices()} - {info.id}
+    async with AsyncExitStack() as sessions:
+        has_gone = False
+
+        async def reopen() -> Session:
+            nonlocal has_gone
+            try:
+                async with asyncio.timeout(0 if has_gone else REDOCK_SECONDS):
+                    await asyncio.sleep(_PAUSE_SECONDS)
+                    docked = await _once_docked(client, info, others)
+            except TimeoutError:
+                has_gone = True
+                raise DeviceLost(f"{info.name} did not dock again") from None
+            return (await sessions.enter_async_context(client.open_handheld(docked))).session
+
+        try:
+            handheld = await sessions.enter_async_context(client.open_handheld(info))
+            test = SelfTest(handheld.session, reopen)
+            await test.run()
+        except SyncdError as error:
+            notify(f"{info.label} is not fully tested: {error.message}. {error.advice}")
+            # The message may name whoever has reserved it.
+            recorded.checks["OpenSession"] = f"failed: {type(error).__name__}"
+    if test:
+        recorded.checks |= test.checks
+        recorded.quirks |= test.quirks
+    if recorded.generation is Generation.LEGACY and not recorded.handshake_is_rebuilt:
+        packet = bytes.fromhex(recorded.handshake)
+        recorded.quirks[Quirk.ZERO_TEXT_OFFSET] = has_zero_text_offset(packet)
+    _print_results(info, recorded)
+    return [f"{name} from {info.name}" for name in (test.leftovers if test else ())]
+
+
+async def _once_docked(client: Client, info: HandheldInfo, others: set[str]) -> HandheldInfo:
+    async with aclosing(client.events()) as events:
+        while True:
+            event = await anext(events)
+            if event.event == "synced":
+                notify(f"{info.name} has gone; waiting {REDOCK_SECONDS} s for it to dock again")
+            found = event.device if event.event != "removed" else None
+            if (
+                isinstance(found, HandheldInfo)
+                and found.id not in others
+                and is_same_unit(found, info)
+            ):
+                return found
+
+
+def _print_results(info: HandheldInfo, recorded: RecordedHandheld) -> None:
+    print_line(f"{info.label}: {info.name} ({info.model}, {info.generation}, {info.state})")
+    print_table(["CALL", "RESULT"], sorted(recorded.checks.items()))
+    print_line()
+    words = {True: "yes", False: "no", None: "not tested"}
+    print_table(["QUIRK", "PRESENT"], [(each, words[recorded.quirks.get(each)]) for each in Quirk])
+    print_line()
