@@ -145,7 +145,7 @@ class Layout:
         return self._bar(used / (used + free), bar, "blue") + f" {figures:>10}"
 
     def _history(self, row: Row, width: int) -> Text:
-        levels = "_.-=*#" if self.ascii_only else "▁▂▃▄▅▆▇█"
+        levels = "_.-=*#" if self.ascii_only else "▁▂▃▄▅▆▇"
         marks = (
             " " if load is None else levels[round(load / 100 * (len(levels) - 1))]
             for load in list(row.loads)[-width:]
@@ -197,7 +197,8 @@ class Layout:
         return name + Text("*" if row.device.holder else " ", "cyan") + figures + " "
 
     def _bar(self, share: float, width: int, style: str) -> Text:
-        full, empty = "#." if self.ascii_only else "█░"
+        # A mark that filled its cell would join the bars of neighbouring rows.
+        full, empty = "#." if self.ascii_only else "■·"
         filled = round(share * width)
         return Text.assemble((full * filled, style), (empty * (width - filled), "dim"))
 

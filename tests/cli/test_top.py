@@ -77,6 +77,14 @@ def test_eight_gpus_and_24_handhelds_lose_no_figure_at_80_columns(compact):
     assert all(f"Scanner{number} " in text for number in range(8, 32))
 
 
+def test_the_full_bars_of_neighbouring_rows_do_not_touch():
+    rows = [gpu(number, busy_percent=100) for number in range(2)]
+    for row in rows:
+        row.loads.append(100)
+    screen = "".join(shown(rows))
+    assert "■" * 6 in screen and "▇" in screen and "█" not in screen
+
+
 def test_an_unknown_figure_is_not_shown_as_zero():
     lines = shown([gpu(), scanner(1)])
     assert lines[1].split()[-4:] == ["-"] * 4
