@@ -225,7 +225,7 @@ async def drain(
 
 
 async def undrain(devices: _DevicesArgument) -> None:
-    """Put devices back in service. For administrators.
+    """Put devices back in service. For administrators. Name an absent one by its id.
 
     Example: sudo syncctl undrain 2 3
     """

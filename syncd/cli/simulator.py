@@ -47,7 +47,7 @@ async def demo(
     ] = 0,
     accelerators: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Add the simulated accelerators that a file describes."),
+        typer.Option(metavar="FILE", help="Add simulated accelerators: see syncd-accelerators(5)."),
     ] = None,
     replay: Annotated[
         Path | None,
@@ -123,13 +123,17 @@ async def simulate(
     cold_boot: Annotated[
         bool,
         typer.Option(
-            "--cold-boot", help="Start as after a flat battery.", rich_help_panel="Trouble"
+            "--cold-boot",
+            help="Start as after a flat battery, with only its mounted volumes intact.",
+            rich_help_panel="Trouble",
         ),
     ] = False,
     serial: Annotated[
         Path | None,
         typer.Option(
-            metavar="TTY", help="Greet the host here, then run pppd.", rich_help_panel="Network"
+            metavar="TTY",
+            help="Greet the host here, then run pppd. Needs root and --host.",
+            rich_help_panel="Network",
         ),
     ] = None,
     **given: Any,

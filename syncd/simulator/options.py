@@ -91,15 +91,17 @@ class SimulatorOptions(BaseModel):
     name: str = _handheld("Simulated", "Up to 31 characters.", max_length=MAX_NAME_LENGTH)
     model: str = _handheld("Simulator", "The model that it reports.", max_length=64)
     unlock_on_device: bool = _handheld(False, "Lock its own screen; Enter unlocks it.")
-    capacity: Size | None = _handheld(None, "The size of its memory, as 64M.", "SIZE")
+    capacity: Size | None = _handheld(
+        None, "Its memory, as 64M; else the host's free space.", "SIZE"
+    )
     storage_card: Size | None = _handheld(None, "Insert a card of this size.", "SIZE")
     max_file_size: Size | None = _handheld(None, "The largest file in memory.", "SIZE")
-    restricted: bool = _handheld(False, "Make system files and keys read-only.")
+    restricted: bool = _handheld(False, "Make \\Windows and the system's keys in HKLM read-only.")
     system_files: bool = _handheld(
         True, "List the files that the system keeps open, such as cemail.vol."
     )
     built_in_flash: Size | None = _handheld(None, "Mount flash as \\IPSM.", "SIZE")
-    flash_root: bool = _handheld(False, "Be Windows CE 5 with flash as the root.")
+    flash_root: bool = _handheld(False, "If legacy, be Windows CE 5 with flash as the root.")
     network_folder: NetworkFolder | None = _handheld(
         None, "Show file-server shares under \\Network."
     )
@@ -120,12 +122,12 @@ class SimulatorOptions(BaseModel):
     rapi_delay: Seconds = _trouble(0, "Open a legacy handheld's RAPI port late.", "SECONDS")
     ping_delay: Seconds = _trouble(0, "Answer each ping late.", "SECONDS")
     latency: Seconds = _trouble(0, "Delay each reply, as 0.004.", "SECONDS")
-    bandwidth: int | None = _trouble(None, "Bytes a second, as 9K.", "SIZE", gt=0)
+    bandwidth: int | None = _trouble(None, "Bytes a second for all sessions, as 9K.", "SIZE", gt=0)
     max_sessions: int | None = _trouble(None, "Hang up on sessions beyond these.", "COUNT", ge=0)
     start_delay: Seconds = _trouble(0, "Wait before the first dial.", "SECONDS")
     drop_after: Size | None = _trouble(None, "Drop the link once, after this much traffic.", "SIZE")
 
-    redial: bool = _network(True, "Dial again when the link is lost.")
+    redial: bool = _network(True, "Dial again when the link is lost, or else exit with 1.")
     wait_for_wake_up: bool = _network(False, "Dial only when the host's datagram comes.")
     host: Address = _setting("127.0.0.1", "The address to dial.", "ADDRESS")
     source_address: Address | None = _network(None, "The handheld's own address.", "ADDRESS")

@@ -51,7 +51,9 @@ async def backup(
     ],
     exclude: Annotated[
         list[str] | None,
-        typer.Option(metavar="PATTERN", help="Leave out what matches, as in .gitignore."),
+        typer.Option(
+            metavar="PATTERN", help="Leave out what matches, as in .gitignore, in any case."
+        ),
     ] = None,
     registry: RegistryOption = True,
     databases: DatabasesOption = True,
@@ -116,7 +118,8 @@ async def restore(
     replace_databases: Annotated[
         bool,
         typer.Option(
-            "--replace-databases", help="Delete records that the snapshot lacks, without asking."
+            "--replace-databases",
+            help="Delete records that the snapshot lacks, without asking. --yes does not.",
         ),
     ] = False,
     device: DeviceOption = None,
