@@ -77,7 +77,7 @@ async def test_beside_clpeak(device, start_daemon, bus, report, tmp_path):
 
     on_gpu = device.type == "gpu"
     targets = dict(
-        zip(theirs, (0.99, 0.99, 2, 2) if on_gpu else (None, 2, None, None), strict=True)
+        zip(theirs, (0.99, 0.99, 2, 2) if on_gpu else (0.95, 2, None, None), strict=True)
     )
     for name, target in targets.items():
         ours = best_uncached(figures, name)

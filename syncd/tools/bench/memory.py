@@ -55,6 +55,8 @@ class Layout:
     sharers: int
     """The work-items that share a tile."""
     rounds: int
+    streams: int
+    """The parts of the memory that are read side by side: 1 or 4."""
 
     @property
     def tile_floats(self) -> int:
@@ -77,6 +79,7 @@ class Layout:
             f"IN_{self.space.upper()}": 1,
             "WIDTH": self.width,
             "SHARERS": self.sharers,
+            "STREAMS": self.streams,
         } | length
 
 
@@ -89,8 +92,9 @@ class _Bandwidth:
     def __init__(self, harness: Harness) -> None:
         self._harness = harness
         # Small whole numbers add up exactly in any order.
-        self._pattern = np.random.default_rng().integers(_LARGEST_VALUE + 1, size=_PATTERN_FLOATS)
-        self._source = harness.upload(self._pattern.astype(np.float32))
+        pattern = np.random.default_rng().integers(_LARGEST_VALUE + 1, size=_PATTERN_FLOATS)
+        self._source = harness.upload(pattern.astype(np.float32))
+        self._running_totals = np.cumsum(np.insert(pattern, 0, 0))
         self._last_written = _LARGEST_VALUE
 
     def measure(self) -> None:
@@ -143,7 +147,9 @@ class _Bandwidth:
             # Filling the memory must be a small part of the time.
             rounds = max(SMALL_MEMORY_ROUNDS, 64 * size // (sharers * round_bytes))
             rounds = min(rounds, _MOST_EXACT_ROUNDS)
-        return Layout(space, size, width, sharers, harness.plan.iterations or rounds)
+        # A Xeon's prefetcher follows a single stream at only 0.7 of the core's bandwidth.
+        streams = VECTORS_PER_ROUND if space == "global" and harness.is_cpu else 1
+        return Layout(space, size, width, sharers, harness.plan.iterations or rounds, streams)
 
     def _read(self, kernels: Kernels, data: cl.Buffer, layout: Layout) -> None:
         harness, name = self._harness, f"read_{layout.space}"
@@ -207,8 +213,14 @@ class _Bandwidth:
     def _total_of_tiles(self, layout: Layout, count: int) -> int:
         """The sum of the first `count` tiles, wrapping round at the end of the buffer."""
         passes, rest = divmod(count, layout.tiles)
-        whole = _total_of_repeated(self._pattern, layout.floats)
-        return passes * whole + _total_of_repeated(self._pattern, rest * layout.tile_floats)
+        starts = range(0, layout.floats, layout.floats // layout.streams)
+        in_each = rest * layout.tile_floats // layout.streams
+        last_pass = sum(self._total_before(at + in_each) - self._total_before(at) for at in starts)
+        return passes * self._total_before(layout.floats) + last_pass
+
+    def _total_before(self, index: int) -> int:
+        copies, rest = divmod(index, _PATTERN_FLOATS)
+        return copies * int(self._running_totals[-1]) + int(self._running_totals[rest])
 
     def _report(self, action: str, layout: Layout, trial: Trial) -> None:
         cached = layout.space == "global" and layout.size < UNCACHED_BYTES
@@ -220,11 +232,6 @@ class _Bandwidth:
             trial.name,
             limit=None if cached else self._harness.limits.get(layout.space),
         )
-
-
-def _total_of_repeated(pattern: Array, count: int) -> int:
-    copies, rest = divmod(count, len(pattern))
-    return copies * int(pattern.sum()) + int(pattern[:rest].sum())
 
 
 def measure_latency(harness: Harness) -> None:

@@ -2,27 +2,30 @@
 // neighbours touch neighbouring addresses. They take one tile in each round, and go back to the
 // first after the last. `length` counts vectors, and is a whole number of tiles.
 #define T VECTOR(float)
-#define TILE (4 * SHARERS)
+// With four STREAMS, each of the four vectors comes from its own quarter of the memory.
+#define STREAM_LENGTH (length / STREAMS)
+#define STEP (4 * SHARERS / STREAMS)
+#define APART (STREAMS == 1 ? SHARERS : STREAM_LENGTH)
 
 #define FOR_EACH_ROUND(first) \
     UNROLL(ROUNDS_UNROLLED) \
     for (uint round = 0, at = (first); round < rounds; \
-         round++, at = at + TILE == length ? 0 : at + TILE)
+         round++, at = at + STEP == STREAM_LENGTH ? 0 : at + STEP)
 
 #define READ_TILES(data, first) \
     T a = 0, b = 0, c = 0, d = 0; \
     FOR_EACH_ROUND(first) { \
         a += (data)[at]; \
-        b += (data + SHARERS)[at]; \
-        c += (data + 2 * SHARERS)[at]; \
-        d += (data + 3 * SHARERS)[at]; \
+        b += (data + APART)[at]; \
+        c += (data + 2 * APART)[at]; \
+        d += (data + 3 * APART)[at]; \
     } \
     hand_in(sums, ADD_LANES(AS_COUNTS(a + b + c + d)))
 
 #if defined(IN_GLOBAL)
 
 // Each work-group starts where the one before it ends.
-#define OWN_TILE ((uint)get_group_id(0) * rounds % (length / TILE) * TILE)
+#define OWN_TILE ((uint)get_group_id(0) * rounds % (STREAM_LENGTH / STEP) * STEP)
 
 KERNEL(read_global)(global uint *sums, global const T *restrict data, uint length, uint rounds)
 {
@@ -35,7 +38,7 @@ KERNEL(write_global)(global uint *sums, global T *restrict data, uint length, ui
     FOR_EACH_ROUND(OWN_TILE) {
         UNROLL(4)
         for (int i = 0; i < 4; i++)
-            (data + get_local_id(0) + i * SHARERS)[at] = value + i;
+            (data + get_local_id(0) + i * APART)[at] = value + i;
     }
 }
 
