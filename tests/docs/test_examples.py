@@ -7,13 +7,9 @@ import pytest
 
 import syncd
 from tests.docs.reader import ROOT
-from tests.docs.test_manual import NEW_PAGES, PAGES
+from tests.docs.test_manual import PAGES
 from tests.support.daemons import PROGRAMS, run
 from tests.support.programs import needs
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
 
 
 async def in_demo(script, folder):
@@ -21,16 +17,7 @@ async def in_demo(script, folder):
     return await run(*command, cwd=folder, env={"HOME": folder, "XDG_STATE_HOME": None})
 
 
-async def test_the_readme(tmp_path):
-    result = await in_demo("".join(blocks("README.md", "sh")), tmp_path)
-    for expected in ("Compute units", "HELD BY"):
-        assert expected in result.out
-
-
 def python_examples():
-    for page in sorted(set(PAGES) - set(NEW_PAGES)):
-        for number, code in enumerate(blocks(page, "python"), 1):
-            yield pytest.param(code, id=f"{page.name}-{number}")
     for path in sorted((ROOT / "docs" / "examples").rglob("*.py")):
         # It runs for ever, in the system's Python, and has a test of its own.
         if path.name != "applet.py":
@@ -70,7 +57,7 @@ async def test_the_c_example(tmp_path):
     assert (lines[0], lines[-1]) == ("/org/synce/dev0 accelerator", "holding /org/synce/dev0")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", sorted({*PAGES, *ROOT.glob("*.md")}), ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page

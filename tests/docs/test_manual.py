@@ -10,13 +10,6 @@ from tests.docs.reader import ROOT, fenced_blocks, new_reader
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MAX_WORDS = 18_000
-# Pages that are being replaced. One that keeps its name is tested once it has a module in pages/.
-OLD_PAGES = {
-    *("README", "accelerators", "architecture", "backup", "batch", "bench", "bus", "commands"),
-    *("debug", "files", "fleets", "handhelds", "installation", "mount", "performance", "python"),
-    *("security", "sharing", "simulator", "slurm", "sync", "synce", "trace", "troubleshooting"),
-    "usage",
-}
 
 
 def needs_of(page):
@@ -24,10 +17,7 @@ def needs_of(page):
     return importlib.import_module(name) if importlib.util.find_spec(name) else None
 
 
-NEW_PAGES = [page for page in PAGES if page.stem not in OLD_PAGES or needs_of(page)]
-
-
-@pytest.mark.parametrize("page", NEW_PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 async def test_a_page_runs_as_written(page, tmp_path, request):
     needs, text = needs_of(page), page.read_text()
     blocks = fenced_blocks(text)
@@ -41,7 +31,6 @@ async def test_a_page_runs_as_written(page, tmp_path, request):
             needs.check(reader, output)
 
 
-@pytest.mark.skipif(NEW_PAGES != PAGES, reason="the manual still has old pages")
 def test_the_manual_can_be_read_in_an_hour():
     assert sum(len(page.read_text().split()) for page in PAGES) <= MAX_WORDS
 
