@@ -34,11 +34,13 @@ from .handheld.installed_files import InstallUnconfirmed as InstallUnconfirmed
 from .handheld.listing import Entry as Entry
 from .handheld.local import LocalError as LocalError
 from .handheld.names import BadName as BadName
+from .handheld.niceties import NicetyFailed as NicetyFailed
 from .handheld.programs import Installation as Installation
 from .handheld.reading import FileChanged as FileChanged
 from .handheld.reading import ReadResult as ReadResult
 from .handheld.report import Failure as Failure
 from .handheld.report import TransferReport as TransferReport
+from .handheld.session import HandleLost as HandleLost
 from .handheld.status import FolderMissing as FolderMissing
 from .handheld.status import HandheldStatus as HandheldStatus
 from .models import AcceleratorInfo as AcceleratorInfo

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 import select
 import shutil
 import sys
@@ -54,6 +55,20 @@ def notify(*messages: str) -> None:
     """Notes under the program's name."""
     for message in messages:
         note(f"syncctl: {message}")
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # A terminal that has closed must not fail the call that is being reported.
+        with suppress(OSError):
+            notify(record.getMessage())
+
+
+def show_log(name: str) -> None:
+    """Print what a package logs as notes."""
+    log = logging.getLogger(name)
+    log.handlers, log.propagate = [_Notes()], False
+    log.setLevel(logging.INFO)
 
 
 def note_loss(loss: SyncdError) -> None:

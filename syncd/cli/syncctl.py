@@ -10,10 +10,11 @@ import typer
 from syncd.cli.connecting import target
 from syncd.cli.devices import list_devices
 from syncd.cli.options import BusOption
+from syncd.cli.output import show_log
 from syncd.cli.program import VersionOption, make_program, run_program
 from syncd.cli.running import runs_async
 from syncd.client.connection import ssh_destination
-from syncd.errors import InvalidInput
+from syncd.errors import InvalidInput, ProtocolError
 
 COMMANDS = {
     "Devices": {
@@ -104,4 +105,7 @@ def syncctl(
 
 
 def main() -> None:
+    # Set here, since a Python caller has no such option.
+    ProtocolError.default_advice = "To report this, repeat the command with `--record FILE.zip`."
+    show_log("syncd.handheld")
     run_program(app, "syncctl")

@@ -98,7 +98,7 @@ class Databases:
         async with self._opened(oid, what) as handle:
             while record := await self._next_record(handle, what):
                 if record.oid in records:
-                    raise ProtocolError(f"{what}: the handheld sent the same record twice")
+                    raise ProtocolError(f"{what}: ReadRecordProps gave the same record twice")
                 records[record.oid] = record
                 # Even an empty record counts, so that no endless series of them is accepted.
                 size += max(len(encode_properties(record.properties)), 64)

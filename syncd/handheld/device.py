@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import socket
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import cached_property, partial
@@ -14,8 +13,9 @@ from syncd.handheld import cleanup, names
 from syncd.handheld.files import Files
 from syncd.handheld.local import LocalPath, as_local_path
 from syncd.handheld.names import RemotePath
+from syncd.handheld.niceties import Niceties
 from syncd.handheld.report import OnProgress, TransferReport
-from syncd.handheld.session import Session
+from syncd.handheld.session import OpenSocket, Session
 from syncd.models import Generation, HandheldInfo
 from syncd.wince.rapi import calls
 from syncd.wince.win32 import CallFailed
@@ -29,7 +29,6 @@ if TYPE_CHECKING:
 MAX_SESSIONS = 4
 
 Item = TypeVar("Item")
-OpenSocket = Callable[[], Awaitable[socket.socket]]
 
 
 class Handheld:
@@ -43,7 +42,7 @@ class Handheld:
         self._open_socket = open_socket
 
     async def __aenter__(self) -> Self:
-        self.session = session_with(self.info, await self._open_socket())
+        self.session = await open_session(self.info, self._open_socket, Niceties(self.info.name))
         self.files = Files(self.session)
         self._sessions = [self.session]
         self._openings: list[asyncio.Task[Files | None]] = []
@@ -125,7 +124,7 @@ class Handheld:
 
     async def _open_another(self) -> Files | None:
         try:
-            session = session_with(self.info, await self._open_socket())
+            session = await open_session(self.info, self._open_socket, self.session.niceties)
             self._sessions.append(session)
             # A handheld may accept a connection that it then drops, or never serves.
             await session.call(calls.GetFileAttributes(names.ROOT))
@@ -133,6 +132,8 @@ class Handheld:
             pass
         except (SyncdError, OSError):
             return None
+        if self.session.is_reconnecting:
+            session.close()  # It may have taken the only place that the handheld has.
         return Files(session)
 
     async def push(
@@ -174,12 +175,14 @@ class Handheld:
         return await copy.run(_texts(sources), _text("target", target))
 
 
-def session_with(info: HandheldInfo, connection: socket.socket) -> Session:
+async def open_session(info: HandheldInfo, open_socket: OpenSocket, niceties: Niceties) -> Session:
     return Session(
-        connection,
+        await open_socket(),
         Generation(info.generation),
         device_key=f"{info.id} {info.address}",
         identity=info.guid or f"{info.name} {info.model} {info.partner_ids}",
+        open_socket=open_socket,
+        niceties=niceties,
     )
 
 

@@ -103,9 +103,10 @@ async def locate(session: Session, manifest: Manifest) -> Manifest:
 
 
 async def _special_folder(session: Session, macro: str) -> str | None:
-    with suppress(CallFailed, KeyError):
-        return await session.call(calls.GetSpecialFolderPath(_SPECIAL_FOLDERS[macro]))
-    return None
+    if macro not in _SPECIAL_FOLDERS:
+        return None
+    request = calls.GetSpecialFolderPath(_SPECIAL_FOLDERS[macro])
+    return await session.ask(request, f"cannot find the folder {macro}")
 
 
 async def refuse_certain_failure(

@@ -167,7 +167,7 @@ async def _find_one_by_one(session: Session, folder: str, pattern: str, what: st
     try:
         while len(found) <= MAX_LISTING_ENTRIES:
             found.append(await session.call(calls.FindNextFile(handle), what))
-        raise ProtocolError(f"{what}: it has over {MAX_LISTING_ENTRIES:,} entries")
+        raise ProtocolError(f"{what}: FindNextFile gave over {MAX_LISTING_ENTRIES:,} entries")
     except CallFailed as failure:
         if failure.code != Error.NO_MORE_FILES:
             raise
@@ -196,10 +196,17 @@ async def attributes_of(session: Session, path: str, what: str) -> int | None:
 
 
 async def set_attributes(session: Session, path: str, attributes: int) -> None:
-    """Does nothing on a modern handheld, which has no known call for it."""
-    if session.supports(calls.SetFileAttributes):
-        request = calls.SetFileAttributes(path, attributes)
-        await session.call(request, f"cannot set the attributes of {path}")
+    """A nicety. It does nothing on a modern handheld, which has no known call for it."""
+    what = f"cannot set the attributes of {path}"
+    await session.ask(calls.SetFileAttributes(path, attributes), what)
+
+
+async def set_read_only(session: Session, entry: Entry, read_only: bool) -> None:
+    """For a user who asked for just this, so any failure is raised."""
+    others = entry.attributes & ~(Attribute.READ_ONLY | Attribute.NORMAL)
+    attributes = others | Attribute.READ_ONLY if read_only else others or Attribute.NORMAL
+    what = f"cannot set the attributes of {entry.path}"
+    await session.niceties.require(session, calls.SetFileAttributes(entry.path, attributes), what)
 
 
 async def _require_folder(session: Session, folder: str, what: str) -> None:

@@ -67,6 +67,9 @@ class RangeReader:
         request = _open(path, Share.READ | Share.WRITE)
         return cls(session, path, await session.call(request, f"cannot read {path}"))
 
+    def is_open_in(self, session: Session) -> bool:
+        return session is self.session and not session.has_lost(self._handle)
+
     async def close(self) -> None:
         with suppress(SyncdError):
             await self.session.call(calls.CloseHandle(self._handle))

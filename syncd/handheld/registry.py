@@ -211,7 +211,7 @@ class Registry:
         found.append(key)
         for name in sorted(key.subkeys, key=str.lower):
             if len(found) >= MAX_KEYS:
-                raise ProtocolError(f"cannot read {path}: there are over {MAX_KEYS:,} keys")
+                raise ProtocolError(f"cannot read {path}: RegEnumKeyEx gave over {MAX_KEYS:,} keys")
             with nullcontext() if failures is None else recorded(failures, f"{path}\\{name}"):
                 await self._gather(_child(path, name), found, failures)
 
@@ -236,7 +236,7 @@ class Registry:
         def at(index: int) -> Awaitable[str]:
             return self._session.call(calls.RegEnumKeyEx(handle, index, _NAME_ROOM), what)
 
-        return list(dict.fromkeys(await _enumerate(at, what)))
+        return list(dict.fromkeys(await _enumerate(at, "RegEnumKeyEx", what)))
 
     async def _values(self, handle: int, largest: int, what: str) -> dict[str, RegistryValue]:
         def at(index: int) -> Awaitable[results.Value]:
@@ -244,7 +244,7 @@ class Registry:
                 lambda room: calls.RegEnumValue(handle, index, _NAME_ROOM, room), largest, what
             )
 
-        found = await _enumerate(at, what)
+        found = await _enumerate(at, "RegEnumValue", what)
         values = {value.name: RegistryValue(value.type, value.data) for value in found}
         # Some systems list the default value under this name. On others it is an ordinary name.
         if "Default" in values and "" not in values:
@@ -277,7 +277,7 @@ class Registry:
             room = min(8 * room, MAX_VALUE_BYTES)
 
 
-async def _enumerate(at: Callable[[int], Awaitable[Item]], what: str) -> list[Item]:
+async def _enumerate(at: Callable[[int], Awaitable[Item]], call: str, what: str) -> list[Item]:
     found: list[Item] = []
     try:
         while len(found) <= MAX_ITEMS_IN_A_KEY:
@@ -286,7 +286,7 @@ async def _enumerate(at: Callable[[int], Awaitable[Item]], what: str) -> list[It
         if failure.code != Error.NO_MORE_ITEMS:
             raise
         return found
-    raise ProtocolError(f"{what}: it has over {MAX_ITEMS_IN_A_KEY:,} items")
+    raise ProtocolError(f"{what}: {call} gave over {MAX_ITEMS_IN_A_KEY:,} items")
 
 
 @contextmanager
@@ -306,7 +306,7 @@ def _child(path: KeyPath, name: str) -> KeyPath:
     try:
         return path.child(name)
     except InvalidInput as error:
-        raise ProtocolError(f"cannot open a subkey of {path}: {error.message}") from error
+        raise ProtocolError(f"RegEnumKeyEx gave a bad subkey of {path}: {error.message}") from error
 
 
 def _describe(path: KeyPath, name: str) -> str:

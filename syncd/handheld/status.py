@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass
-from typing import TypeVar
 
 from syncd.errors import SyncdError
 from syncd.handheld import listing, names
@@ -11,19 +10,18 @@ from syncd.handheld.listing import is_network_folder
 from syncd.handheld.session import Session
 from syncd.models import Generation
 from syncd.wince.rapi import calls
-from syncd.wince.win32 import Attribute, CallFailed
+from syncd.wince.win32 import Attribute
 
 _ARCHITECTURES = {0: "x86", 1: "MIPS", 4: "SH", 5: "ARM"}
 _POWER_SOURCES = {0: "battery", 1: "mains", 2: "backup"}
 _BATTERY_STATES = {0x08: "charging", 0x04: "critical", 0x02: "low", 0x01: "high"}
 _FIRST_VERSION_WITH_FLASH_ROOT = 5
+_WHAT = "cannot read the handheld's status"
 _NO_BATTERY = 0x80
 _UNKNOWN_BYTE = 0xFF
 _UNKNOWN_WORD = 0xFFFFFFFF
 # Creating a folder of such a name would fill the handheld's memory and make it rename the card.
 _CARD_NAME = re.compile(r"\b(card|carte|scheda|tarjeta|disk|sd|sdmmc|sdcard)\d*\b|karte\d*$", re.I)
-
-Result = TypeVar("Result")
 
 
 class FolderMissing(SyncdError):
@@ -75,9 +73,9 @@ class HandheldStatus:
 
 
 async def read_status(session: Session) -> HandheldStatus:
-    version = await _ask(session, calls.GetVersionEx())
-    system = await _ask(session, calls.GetSystemInfo())
-    power = await _ask(session, _power_request(session))
+    version = await session.ask(calls.GetVersionEx(), _WHAT)
+    system = await session.ask(calls.GetSystemInfo(), _WHAT)
+    power = await session.ask(_power_request(session), _WHAT)
     return HandheldStatus(
         os_version=f"{version.major}.{version.minor}.{version.build}" if version else None,
         architecture=_ARCHITECTURES.get(system.architecture) if system else None,
@@ -95,7 +93,7 @@ async def read_status(session: Session) -> HandheldStatus:
 
 async def read_usage(session: Session) -> tuple[int | None, bool | None, int | None]:
     """The battery's percentage, whether it is on mains, and the free bytes of main storage."""
-    power = await _ask(session, _power_request(session))
+    power = await session.ask(_power_request(session), _WHAT)
     battery = _battery(power.flag, power.percent, power.seconds) if power else None
     source = _POWER_SOURCES.get(power.ac) if power else None
     root = await read_volume(session, names.ROOT)
@@ -133,20 +131,20 @@ def is_card(entry: listing.Entry) -> bool:
 
 async def read_volume(session: Session, path: str) -> Volume:
     # SynCE's clients always end the path with a backslash.
-    if space := await _ask(session, calls.GetDiskFreeSpaceEx(names.join(path, ""))):
+    if space := await session.ask(calls.GetDiskFreeSpaceEx(names.join(path, "")), _WHAT):
         return Volume(path, space.total, space.available)
-    if path == names.ROOT and (store := await _ask(session, calls.GetStoreInformation())):
-        version = await _ask(session, calls.GetVersionEx())
-        uncertain = version is not None and version.major >= _FIRST_VERSION_WITH_FLASH_ROOT
+    if path == names.ROOT and (store := await session.ask(calls.GetStoreInformation(), _WHAT)):
+        version = await session.ask(calls.GetVersionEx(), _WHAT)
+        uncertain = version is None or version.major >= _FIRST_VERSION_WITH_FLASH_ROOT
         return Volume(path, store.size, store.free, uncertain)
     return Volume(path, None, None)
 
 
 async def _memory(session: Session, page_size: int | None) -> Memory:
-    if division := await _ask(session, calls.GetSystemMemoryDivision()):
+    if division := await session.ask(calls.GetSystemMemoryDivision(), _WHAT):
         page = division.page_size
         return Memory(division.ram_pages * page, division.store_pages * page, page)
-    store = await _ask(session, calls.GetStoreInformation())
+    store = await session.ask(calls.GetStoreInformation(), _WHAT)
     return Memory(None, store.size if store else None, page_size)
 
 
@@ -164,12 +162,3 @@ def _battery(flag: int, percent: int, seconds: int) -> Battery | None:
         percent=percent if percent <= 100 else None,
         seconds_left=None if seconds == _UNKNOWN_WORD else seconds,
     )
-
-
-async def _ask(session: Session, call: calls.Call[Result]) -> Result | None:
-    if not session.supports(type(call)):
-        return None
-    try:
-        return await session.call(call, "cannot read the handheld's status")
-    except CallFailed:
-        return None

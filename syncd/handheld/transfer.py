@@ -134,7 +134,9 @@ class Transfer(ABC, Generic[Job]):
             await self._copy_all()
         except DeviceLost as loss:
             done = f"{count_of(self._report.files, 'file')} copied"
-            raise DeviceLost(f"{loss.message} ({done})", self._advice_after_loss) from loss
+            unplugged = loss.advice == DeviceLost.default_advice
+            advice = self._advice_after_loss if unplugged else loss.advice
+            raise DeviceLost(f"{loss.message} ({done})", advice) from loss
         self._report.failures.sort(key=lambda failure: failure.path)
         return self._report
 

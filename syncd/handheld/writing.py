@@ -1,17 +1,20 @@
 """Filling a file on a handheld, and setting its mtime. atomic_writes.py then gives it its name."""
 
+import asyncio
 import io
 import itertools
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+import time
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
-from syncd.errors import ProtocolError
+from syncd.errors import ProtocolError, SyncdError
 from syncd.handheld import listing, names, temporary_names
 from syncd.handheld.listing import is_network_folder
+from syncd.handheld.niceties import RETRY_SECONDS, NicetyFailed, as_failure
 from syncd.handheld.reading import seek
-from syncd.handheld.session import Session
-from syncd.handheld.temporary_names import is_claimed
+from syncd.handheld.session import HandleLost, Session
+from syncd.handheld.temporary_names import claim, is_claimed
 from syncd.models import Generation
 from syncd.wince.rapi import calls
 from syncd.wince.win32 import FULL, Access, CallFailed, Disposition, Error, Share, to_filetime
@@ -20,19 +23,43 @@ from syncd.wince.win32 import FULL, Access, CallFailed, Disposition, Error, Shar
 Source = Callable[[int], bytes]
 
 _MAX_FOLDERS_TO_SEARCH = 10_000
-# The trial mtime differs from the real one, which may equal the time that closing would set.
-_TRIAL_OFFSET_SECONDS = 1000
+# No clock is likely to show this time, in 2001, so closing a file would not set it.
+_TRIAL_MTIME = 10**9
+_MAX_REWRITTEN_BYTES = 256 * 1024
+_RELEASE_SECONDS = 3.0
+_POLL_SECONDS = 0.05
+_IGNORED = "the handheld did not keep the time from SetFileTime"
 _FAT_TICK_SECONDS = 2
 
 
 async def write_file(
     session: Session, path: str, source: Source, modified: float | None, what: str, offset: int = 0
 ) -> None:
-    """Create a file or, from `offset`, continue one. Its name or its folder must be temporary."""
+    """Create a file or, from `offset`, continue one. Its name or its folder must be temporary.
+
+    A file is known to be whole only once it is closed, and setting its mtime may end the session.
+    So the safe order is to open it again for that. This doubles a small file's calls, so a small
+    file gets its mtime at once, and is written again if its handle is lost.
+    """
+    survives_close = data = None
+    if modified is not None:
+        with session.niceties.optional(calls.SetFileTime):
+            survives_close = await require_mtimes(session, names.parent(path), what)
     disposition = Disposition.OPEN_EXISTING if offset else Disposition.CREATE_NEW
     request = calls.CreateFile(path, Access.WRITE, Share.NONE, disposition)
-    async with _opened_with_mtime(session, request, modified, what) as handle:
-        await _fill(session, handle, source, offset, what)
+    try:
+        async with session.opened(request, what) as handle:
+            data = await _fill(session, handle, source, offset, what)
+            if modified is not None and survives_close and data is not None:
+                await session.ask(calls.SetFileTime(handle, written=to_filetime(modified)), what)
+                return
+    except HandleLost:
+        if data is None:
+            raise
+        await _wait_until_released(session, path)
+        await write_in_place(session, path, data)
+    if modified is not None and survives_close is not None:
+        await try_to_set_mtime(session, path, modified, what)
 
 
 async def write_in_place(session: Session, path: str, data: bytes) -> None:
@@ -46,16 +73,71 @@ async def write_in_place(session: Session, path: str, data: bytes) -> None:
         await _fill(session, handle, io.BytesIO(data).read, 0, what)
 
 
+async def try_to_set_mtime(session: Session, path: str, modified: float, what: str) -> None:
+    with session.niceties.optional(calls.SetFileTime):
+        await _set_time(session, path, modified, what)
+
+
 async def set_mtime(session: Session, path: str, modified: float) -> None:
-    """As in a push, a handheld that does not keep mtimes causes no error."""
-    if session.supports(calls.SetFileTime):
-        what = f"cannot set the mtime of {path}"
-        request = calls.CreateFile(path, Access.WRITE, Share.READ, Disposition.OPEN_EXISTING)
-        async with session.opened(request, what) as handle:
-            await _set_time(session, handle, modified, what)
+    """For a user who asked for just this, so any failure is raised."""
+    what = f"cannot set the mtime of {path}"
+    await _set_time(session, path, modified, what)
+    if not await _has_mtime(session, path, modified):
+        raise NicetyFailed(_IGNORED, what=what)
 
 
-async def _fill(session: Session, handle: int, source: Source, position: int, what: str) -> None:
+async def require_mtimes(session: Session, folder: str, what: str) -> bool:
+    """Raise unless files here can be given an mtime. True if that may be done before closing.
+
+    Each volume is tried on a file of no value, since a call that stalls may keep its file open.
+    """
+    known, volume = session.niceties.mtime_survives_close, names.fold(names.top_folder(folder))
+    async with session.niceties.mtime_trial:
+        if volume not in known:
+            try:
+                known[volume] = await _try_mtime(session, folder, what)
+            except CallFailed:
+                return False  # It has no room for the file, say. The real write will tell why.
+            except NicetyFailed as failure:
+                known[volume] = failure
+                asyncio.get_running_loop().call_later(RETRY_SECONDS, known.pop, volume)
+    if isinstance(found := known[volume], NicetyFailed):
+        raise NicetyFailed(found.cause, found.advice, what)
+    return found
+
+
+async def _try_mtime(session: Session, folder: str, what: str) -> bool:
+    path = names.join(temporary_names.scratch_folder(folder), temporary_names.new_part_name())
+    request = calls.CreateFile(path, Access.WRITE, Share.NONE, Disposition.CREATE_NEW)
+    with claim(session, path):
+        try:
+            async with session.opened(request, what) as handle:
+                # On a legacy handheld, closing a file that was written to may reset its mtime.
+                if session.generation is Generation.LEGACY:
+                    await write_all(session, handle, b"\n", what)
+                setting = calls.SetFileTime(handle, written=to_filetime(_TRIAL_MTIME))
+                try:
+                    await session.niceties.require(session, setting, what)
+                except CallFailed as refusal:
+                    raise as_failure(calls.SetFileTime, refusal) from refusal
+            if not (survives := await _has_mtime(session, path, _TRIAL_MTIME)):
+                await _set_time(session, path, _TRIAL_MTIME, what)
+                if not await _has_mtime(session, path, _TRIAL_MTIME):
+                    raise NicetyFailed(_IGNORED)
+            return survives
+        except NicetyFailed:
+            await _wait_until_released(session, path)
+            raise
+        finally:
+            with suppress(SyncdError):
+                await session.call(calls.DeleteFile(path))
+
+
+async def _fill(
+    session: Session, handle: int, source: Source, position: int, what: str
+) -> bytes | None:
+    """Gives all that the file holds, if it is small."""
+    kept = b""
     if position:
         await seek(session, handle, position, what)
     while data := source(session.chunk_size):
@@ -68,6 +150,9 @@ async def _fill(session: Session, handle: int, source: Source, position: int, wh
             await seek(session, handle, position, what)
             await write_all(session, handle, data, what)
         position += len(data)
+        if position <= _MAX_REWRITTEN_BYTES:
+            kept += data
+    return kept if len(kept) == position else None
 
 
 async def make_room(session: Session) -> bool:
@@ -102,50 +187,34 @@ async def write_all(session: Session, handle: int, data: bytes, what: str) -> No
     while data:
         written = await session.call(calls.WriteFile(handle, data), what)
         if written > len(data):
-            raise ProtocolError(f"{what}: the handheld claims more bytes than it was sent")
+            raise ProtocolError(f"{what}: the reply to WriteFile claims more bytes than were sent")
         if not written:
             raise CallFailed(Error.DISK_FULL, what)
         data = data[written:]
 
 
-@asynccontextmanager
-async def _opened_with_mtime(
-    session: Session, request: calls.CreateFile, modified: float | None, what: str
-) -> AsyncIterator[int]:
-    """Open a file for the block, and then set its mtime. A refusal never fails the copy.
-
-    On a legacy handheld, closing may reset the mtime, so the safe order is to open the file again.
-    That doubles a small file's calls, so each volume's first file tests whether it is needed.
-    """
-    path, folder = request.path, names.parent(request.path)
-    volume = names.fold(names.top_folder(folder))
-    # None until this volume has been tested.
-    survives = session.generation is Generation.MODERN or session.mtime_survives_close.get(volume)
-    async with session.opened(request, what) as handle:
-        yield handle
-        if modified is None or not session.supports(calls.SetFileTime):
-            return
-        if survives:
-            await _set_time(session, handle, modified, what)
-            return
-        trial = modified - _TRIAL_OFFSET_SECONDS
-        if survives is None:
-            await _set_time(session, handle, trial, what)
-    if survives is None:
-        found = await listing.find_all(session, folder, names.base_name(path), what)
-        session.mtime_survives_close[volume] = any(
-            abs((entry.modified or 0) - trial) <= _FAT_TICK_SECONDS for entry in found
-        )
-    request = calls.CreateFile(path, Access.WRITE, Share.NONE, Disposition.OPEN_EXISTING)
-    reopened = None
+async def _set_time(session: Session, path: str, modified: float, what: str) -> None:
+    request = calls.CreateFile(path, Access.WRITE, Share.READ, Disposition.OPEN_EXISTING)
     try:
-        async with session.opened(request, what) as reopened:
-            await _set_time(session, reopened, modified, what)
-    except CallFailed:
-        if reopened is not None:  # A file that stays open cannot be renamed.
-            raise
+        async with session.opened(request, what) as handle:
+            setting = calls.SetFileTime(handle, written=to_filetime(modified))
+            await session.niceties.require(session, setting, what)
+    except NicetyFailed:
+        await _wait_until_released(session, path)
+        raise
 
 
-async def _set_time(session: Session, handle: int, modified: float, what: str) -> None:
-    with suppress(CallFailed):
-        await session.call(calls.SetFileTime(handle, written=to_filetime(modified)), what)
+async def _has_mtime(session: Session, path: str, modified: float) -> bool:
+    entry = await listing.stat(session, path)
+    return abs(((entry and entry.modified) or 0) - modified) <= _FAT_TICK_SECONDS
+
+
+async def _wait_until_released(session: Session, path: str) -> None:
+    """A handheld closes the files of a session a moment after it ends."""
+    request = calls.CreateFile(path, Access.WRITE, Share.READ, Disposition.OPEN_EXISTING)
+    deadline = time.monotonic() + _RELEASE_SECONDS
+    while time.monotonic() < deadline:
+        with suppress(CallFailed):
+            async with session.opened(request, f"cannot open {path}"):
+                return
+        await asyncio.sleep(_POLL_SECONDS)

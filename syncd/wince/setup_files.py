@@ -248,7 +248,7 @@ def refusals_in(reply: str) -> list[str]:
     try:
         return list(_refusals(_parse(reply), ())) if reply else []
     except ValueError as error:
-        raise ProtocolError(f"cannot read the handheld's provisioning reply: {error}") from error
+        raise ProtocolError(f"the reply to ProcessConfig is malformed: {error}") from error
 
 
 def _refusals(parent: Element, above: tuple[str, ...]) -> Iterator[str]:

@@ -87,7 +87,9 @@ class Copy:
 
     def when(self, at=CALLS):
         if self.is_upload:
-            return {"call": "WriteFile", "path": ".part", "at": at + (self.command == "sync up")}
+            # Sync writes its marker first, and a legacy handheld's mtimes are tried on a file.
+            earlier = (self.command == "sync up") + (self.unit.options.generation == "legacy")
+            return {"call": "WriteFile", "path": ".part", "at": at + earlier}
         return {"call": "ReadFile", "path": "big", "at": at}
 
     async def drop(self, resume=False, **when):

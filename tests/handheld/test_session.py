@@ -151,7 +151,7 @@ async def test_closing_wakes_a_waiting_call(pair):
 @pytest.mark.parametrize(("seconds", "chunk"), [(0.01, MAX_CHUNK_BYTES), (2, 8192), (8, 4096)])
 async def test_chunks_follow_the_speed_of_the_link(pair, monkeypatch, seconds, chunk):
     class Clock:
-        monotonic = iter([0, seconds]).__next__
+        monotonic = iter([0, 0, seconds]).__next__
 
     monkeypatch.setattr("syncd.handheld.session.time", Clock)
     session, end = await pair()

@@ -119,9 +119,9 @@ async def test_a_search_that_fails_with_no_error_code_is_checked(direct, generat
     ("quirks", "kept", "opens"),
     [
         (set(), True, 6),
-        ({"close-sets-file-time"}, True, 10),
-        ({"refuses-file-times"}, False, 10),
-        ({"ignores-file-times"}, False, 10),
+        ({"close-sets-file-time"}, True, 12),
+        ({"refuses-file-times"}, False, 7),
+        ({"ignores-file-times"}, False, 8),
     ],
 )
 async def test_a_legacy_handheld_keeps_mtimes_if_it_can(direct, tmp_path, quirks, kept, opens):

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from syncd.bus import names
 from syncd.bus.interfaces import Interface, Method
@@ -25,9 +25,14 @@ from syncd.daemon.states import States
 from syncd.errors import SyncdError
 from syncd.models import DeviceInfo, HandheldInfo, HandheldUsage, State
 
+if TYPE_CHECKING:
+    from syncd.handheld.niceties import Niceties
+
 READING_INTERVAL_SECONDS = 30.0
 
 _CALLS_SECONDS = 5
+# Shorter than for a command, since callers wait for a reading to end.
+_STALL_SECONDS = 2.5
 # How long to wait before checking again whether a handheld's sessions have ended.
 _IN_USE_SECONDS = 0.9
 # Older sessions need no tracking: a handheld that served this many more has room for ours.
@@ -126,6 +131,7 @@ class UsageMonitor:
         self.reading = SharedReading(self._read, READING_INTERVAL_SECONDS)
         self._control, self._id, self._states = control, device_id, states
         self._opening = 0
+        self._niceties: Niceties | None = None
         # The inodes of the sockets that were handed to callers.
         self._sessions: deque[int] = deque(maxlen=_REMEMBERED_SESSIONS)
 
@@ -150,12 +156,20 @@ class UsageMonitor:
 
     async def _read(self) -> None:
         # Imported here, so that an idle daemon does not load the RAPI code.
+        from syncd.handheld.niceties import Niceties
         from syncd.handheld.session import Session
         from syncd.handheld.status import read_usage
 
         control = self._control
+        self._niceties = self._niceties or Niceties(control.identity.name, log.info, _STALL_SECONDS)
         try:
-            with closing(Session(await control.open_session(), control.generation)) as session:
+            session = Session(
+                await control.open_session(),
+                control.generation,
+                open_socket=control.open_session,
+                niceties=self._niceties,
+            )
+            with closing(session):
                 async with asyncio.timeout(_CALLS_SECONDS):
                     percent, on_ac, free_bytes = await read_usage(session)
         except (SyncdError, OSError) as error:

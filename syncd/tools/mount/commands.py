@@ -1,8 +1,6 @@
 """`syncctl mount`."""
 
-import logging
 import os
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -10,16 +8,9 @@ import typer
 
 from syncd.cli.connecting import connect, use_handheld
 from syncd.cli.options import DeviceOption
-from syncd.cli.output import notify
+from syncd.cli.output import show_log
 from syncd.errors import InvalidInput
 from syncd.tools.mount.mounting import mount_each, mount_one, require_fuse
-
-
-class _Notes(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        # A terminal that has closed must not fail the call that is being reported.
-        with suppress(OSError):
-            notify(record.getMessage())
 
 
 async def mount(
@@ -42,10 +33,7 @@ async def mount(
     if follow and device not in (None, os.environ.get("SYNCCTL_DEVICE")):
         raise InvalidInput("--follow shows every handheld, so it takes no --device")
     require_fuse()
-    log = logging.getLogger("syncd.tools.mount")
-    log.addHandler(_Notes())
-    log.setLevel(logging.INFO)
-    log.propagate = False
+    show_log("syncd.tools.mount")
     if follow:
         await mount_each(connect, folder)
         return

@@ -1,9 +1,17 @@
-"""The errno by which each failure reaches a program."""
+"""The errno by which each failure reaches a program, and its words in the log."""
 
 import errno
 import os
 
-from syncd.errors import LimitExceeded, NotAuthorized, PasswordRequired, Reserved
+from syncd.errors import (
+    LimitExceeded,
+    NotAuthorized,
+    NotSupported,
+    PasswordRequired,
+    ProtocolError,
+    Reserved,
+    SyncdError,
+)
 from syncd.handheld.local import LocalError
 from syncd.handheld.names import BadName
 from syncd.handheld.reading import FileChanged
@@ -31,6 +39,7 @@ _BY_CLASS: dict[type[Exception], int] = {
     FileChanged: errno.ESTALE,
     LimitExceeded: errno.EFBIG,
     NotAuthorized: errno.EACCES,
+    NotSupported: errno.ENOTSUP,
     PasswordRequired: errno.EACCES,
     Reserved: errno.EBUSY,
 }
@@ -38,6 +47,13 @@ _BY_CLASS: dict[type[Exception], int] = {
 
 def os_error(number: int) -> OSError:
     return OSError(number, os.strerror(number))
+
+
+def for_log(error: object, addition: str = "") -> str:
+    """Of all advice, only that for a protocol error suits a mount as well as a command."""
+    if isinstance(error, SyncdError) and error.advice == ProtocolError.default_advice != "":
+        return f"{error}{addition}. {error.advice}"
+    return f"{error}{addition}"
 
 
 def errno_of(error: BaseException) -> int:

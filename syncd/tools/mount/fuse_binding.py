@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from syncd.errors import SyncdError
-from syncd.tools.mount.errnos import errno_of, os_error
+from syncd.tools.mount.errnos import errno_of, for_log, os_error
 from syncd.tools.mount.file_system import FileSystem
 
 # Left to itself, mfusepy prefers libfuse 2.
@@ -25,7 +25,7 @@ _FIRST_VERSION_WITH_MAX_THREADS = (3, 12)
 # The callbacks that FileSystem takes as they come.
 _PASSED_ON = (
     *("getattr", "access", "statfs", "read", "fsync", "release", "unlink"),
-    *("opendir", "readdir", "releasedir", "mkdir", "rmdir"),
+    *("opendir", "readdir", "releasedir", "mkdir", "rmdir", "chmod"),
 )
 # Programs meet these in normal use, and the errno says all that there is to say.
 _NOT_LOGGED = (errno.ENOENT, errno.ENOTEMPTY, errno.EXDEV)
@@ -68,7 +68,7 @@ class Requests:
         except SyncdError as error:
             if errno_of(error) not in _NOT_LOGGED and error.message != self._last_message:
                 self._last_message = error.message
-                log.warning("%s", error.message)
+                log.warning("%s", for_log(error))
             raise os_error(errno_of(error)) from None
         finally:
             self._running.remove(task)
@@ -127,10 +127,8 @@ class _Operations:
             raise os_error(errno.EINVAL)
         self._run(self._files.rename(source, target, not flags))
 
-    def chmod(self, *_: object) -> None:
-        """Handhelds have no modes or owners, but a refusal would fail `cp -p` and editors."""
-
-    chown = chmod
+    def chown(self, *_: object) -> None:
+        """Handhelds have no owners, but a refusal would fail `cp -p` and editors."""
 
     def link(self, *_: object) -> None:
         raise os_error(errno.EPERM)

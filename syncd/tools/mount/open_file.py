@@ -10,14 +10,14 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager, suppress
 
 from syncd.errors import SyncdError
-from syncd.handheld import atomic_writes, names
+from syncd.handheld import atomic_writes, names, writing
 from syncd.handheld.clock import MTIME_RESOLUTION, Clock
 from syncd.handheld.files import Files
 from syncd.handheld.listing import Entry
 from syncd.handheld.reading import FileChanged, RangeReader
-from syncd.handheld.writing import set_mtime
+from syncd.handheld.session import HandleLost
 from syncd.tools.mount.drafts import Draft
-from syncd.tools.mount.errnos import errno_of, os_error
+from syncd.tools.mount.errnos import errno_of, for_log, os_error
 from syncd.tools.mount.remote import FRESH_SECONDS, IDLE_SECONDS, Listings, Sessions
 from syncd.wince.win32 import MISSING, CallFailed
 
@@ -146,6 +146,11 @@ class OpenFile:
         """None means the present time."""
         async with self.lock:
             if self._draft and self.unsaved:
+                if modified is not None:
+                    folder, what = names.parent(self.path), f"cannot set the mtime of {self.path}"
+                    await self._sessions.change(
+                        lambda files: writing.require_mtimes(files.session, folder, what)
+                    )
                 os.utime(self._draft.descriptor, None if modified is None else (modified, modified))
                 self._chosen_mtime = modified
                 return
@@ -153,7 +158,7 @@ class OpenFile:
             async def change(files: Files) -> Entry | None:
                 if (mtime := modified) is None:
                     mtime = (await Clock(files.session, files).read()).time.timestamp()
-                await set_mtime(files.session, self.path, mtime)
+                await writing.set_mtime(files.session, self.path, mtime)
                 return await files.stat(self.path)
 
             await self._refresh_locked(now=self._draft is not None)
@@ -217,9 +222,8 @@ class OpenFile:
 
     def _log_failure(self, message: object) -> None:
         self._failure_logged = True
-        if self._draft and self._draft.unsaved:
-            message = f"{message}; {self._draft.whereabouts}"
-        log.error("%s", message)
+        kept = f"; {self._draft.whereabouts}" if self._draft and self._draft.unsaved else ""
+        log.error("%s", for_log(message, kept))
 
     def _require_usable(self) -> None:
         self._sessions.require_docked()
@@ -291,8 +295,9 @@ class OpenFile:
         self._dated_at = time.monotonic() if mtime is None else 0
         saved = await files.stat(self.path)
         if mtime is None and later and saved and old and same_version(saved, old):
-            with suppress(CallFailed):  # A program on the handheld may have opened it already.
-                await set_mtime(files.session, self.path, later)
+            with suppress(HandleLost):  # It is saved, so this must not be repeated.
+                what = f"cannot write {self.path}"
+                await writing.try_to_set_mtime(files.session, self.path, later, what)
             return await files.stat(self.path)
         return saved
 
@@ -382,7 +387,7 @@ class RemoteFile:
         return FileChanged(f"{self.entry.path} changed on the handheld while it was open", "")
 
     async def _read(self, files: Files, offset: int, count: int) -> bytes:
-        if not self._reader or self._reader.session is not files.session:
+        if not self._reader or not self._reader.is_open_in(files.session):
             self._reader = await self._open(files)
         if self.check_is_due:
             await self._compare(files, self._reader)

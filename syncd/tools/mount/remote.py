@@ -5,15 +5,17 @@ import logging
 import math
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 from syncd.errors import DeviceLost, NoSuchDevice, Reserved
 from syncd.handheld import listing, names, status, temporary_names, writing
-from syncd.handheld.device import OpenSocket, session_with
+from syncd.handheld.device import open_session
 from syncd.handheld.files import Files
 from syncd.handheld.listing import Entry
+from syncd.handheld.niceties import Niceties
+from syncd.handheld.session import HandleLost, OpenSocket
 from syncd.models import HandheldInfo
 
 # Shorter than the start of a syncctl command, which may follow a use of the mount at once.
@@ -39,6 +41,7 @@ class Sessions:
     def __init__(self, info: HandheldInfo, open_socket: OpenSocket) -> None:
         self._info = info
         self._open_socket = open_socket
+        self._niceties = Niceties(info.name)
         self._files: Files | None = None
         # The latest session that the handheld has answered on.
         self._served: Files | None = None
@@ -100,16 +103,19 @@ class Sessions:
             return files
 
         with self.kept_open():
-            return await operation(await self.query(served))
+            files = await self.query(served)
+            # A nicety of another request may end the session. Handles are used before any change.
+            with suppress(HandleLost):
+                return await operation(files)
+            return await operation(files)
 
     async def _current(self) -> Files:
         async with self._opening:
             self.require_docked()
             if not self._files or self._files.session.closed:
-                session = session_with(self._info, await self._open_socket())
+                session = await open_session(self._info, self._open_socket, self._niceties)
                 if previous := self._files:
                     session.chunk_size = previous.session.chunk_size
-                    session.mtime_survives_close = previous.session.mtime_survives_close
                 self._files = Files(session)
                 if self._gone:
                     self._hang_up()

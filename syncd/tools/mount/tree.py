@@ -18,11 +18,11 @@ from pathlib import Path
 
 from syncd.errors import SyncdError
 from syncd.handheld import listing, names, status, temporary_names, trees
-from syncd.handheld.device import OpenSocket
 from syncd.handheld.files import Files
 from syncd.handheld.listing import ROOT_ENTRY, Entry, is_network_folder
 from syncd.handheld.names import BadName
 from syncd.handheld.reading import FileChanged
+from syncd.handheld.session import OpenSocket
 from syncd.models import HandheldInfo
 from syncd.tools.mount.drafts import Draft
 from syncd.tools.mount.errnos import os_error
@@ -137,6 +137,17 @@ class Tree:
                 await file.set_mtime(modified)
             finally:
                 await self.release(file, os.O_WRONLY)
+
+    async def set_writable(self, path: str, writable: bool) -> None:
+        """A file's read-only attribute is all of a mode that a handheld has."""
+        entry = await self.stat(path)
+        if entry.is_folder or writable == is_writable(entry):
+            return
+        if (file := self._open_at(path)) and file.unsaved:
+            raise os_error(errno.ENOTSUP)  # It could not be saved afterwards.
+        await self._change(
+            lambda files: listing.set_read_only(files.session, entry, not writable), created=path
+        )
 
     async def mkdir(self, path: str) -> None:
         _require_valid(path)

@@ -1,0 +1,35 @@
+"""A protocol error names its call, and on the command line it advises --record."""
+
+import pytest
+
+import syncd
+
+
+@pytest.mark.parametrize(
+    ("call", "command"),
+    [
+        ("FindAllFiles", ["ls"]),
+        ("ReadFile", ["pull", "/Jobs", "out"]),
+        ("ReadFile", ["sync", "out", "/Jobs"]),
+        ("ReadFile", ["backup", "vault"]),
+        ("WriteFile", ["batch", "job.toml"]),
+    ],
+)
+async def test_a_command_names_the_call_and_advises(dock, syncctl, tmp_path, call, command):
+    unit = await dock(short_reply_on={call})
+    unit.write("/Jobs/a", b"contents")
+    step = '{action = "push", local = "job.toml", remote = "/Temp"}'
+    (tmp_path / "job.toml").write_text(f'match = {{name = "*"}}\nstep = [{step}]')
+    arguments = [
+        tmp_path / each if each in ("out", "vault", "job.toml") else each for each in command
+    ]
+    result = await syncctl(*arguments, check=False)
+    assert result.code == 1 and f"the reply to {call} is malformed" in result.out + result.err
+    assert result.err.count("--record FILE.zip") == 1
+
+
+async def test_a_python_caller_is_not_told_of_an_option(direct, generation):
+    _, handheld = await direct(generation, short_reply_on={"FindAllFiles"})
+    with pytest.raises(syncd.ProtocolError, match="reply to FindAllFiles") as caught:
+        await handheld.files.listdir()
+    assert caught.value.advice == ""
