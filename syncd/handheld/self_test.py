@@ -166,7 +166,12 @@ class SelfTest:
         await self._step(self._write)
         if self.checks.get("CreateFile") == WORKS:
             steps: list[Step] = [
-                *(self._read, self._times, calls.SetFileAttributes(_FILE, Attribute.NORMAL)),
+                lambda: self._read(lambda file: calls.ReadFile(file, 2048), _DATA.__eq__),
+                lambda: self._read(calls.GetFileSize, lambda size: size.low == len(_DATA)),
+                lambda: self._read(
+                    lambda file: calls.SetFilePointer(file, 1, 0), lambda at: at.low == 1
+                ),
+                *(self._times, calls.SetFileAttributes(_FILE, Attribute.NORMAL)),
                 *(calls.GetFileAttributes(_FILE), calls.CopyFile(_FILE, _COPY, False)),
                 *(self._list, self._search),
                 partial(self._call, calls.MoveFile(_FILE, _MOVED), *EXISTS),
@@ -178,11 +183,11 @@ class SelfTest:
         async with self._file(Access.WRITE, Disposition.CREATE_ALWAYS) as handle:
             await self._expect(calls.WriteFile(handle, _DATA), lambda count: count == len(_DATA))
 
-    async def _read(self) -> None:
+    async def _read(
+        self, request: Callable[[int], calls.Call[Result]], is_right: Callable[[Result], bool]
+    ) -> None:
         async with self._file(Access.READ, Disposition.OPEN_EXISTING) as handle:
-            await self._expect(calls.ReadFile(handle, 2 * len(_DATA)), lambda data: data == _DATA)
-            await self._expect(calls.GetFileSize(handle), lambda size: size.low == len(_DATA))
-            await self._expect(calls.SetFilePointer(handle, 1, 0), lambda place: place.low == 1)
+            await self._expect(request(handle), is_right)
 
     async def _times(self) -> None:
         kept = []

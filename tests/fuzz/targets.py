@@ -23,8 +23,13 @@ from syncd.models import HandheldInfo
 from syncd.opencl.drivers import Driver
 from syncd.opencl.probe.identity import FoundDevice, describe_devices
 from syncd.opencl.probe.properties import CORE_PROPERTIES, EXTENSION_PROPERTIES
+from syncd.opencl.usage import recording
 from syncd.simulator.accelerators import load_descriptions
 from syncd.simulator.databases import Databases
+from syncd.simulator.options import SimulatorOptions
+from syncd.simulator.redaction import kept_reply, read_reply
+from syncd.simulator.replay import RecordedUnit, options_for
+from syncd.simulator.reports import MEMBER, parse_report
 from syncd.system.links import dhcp
 from syncd.tools.batch.job import load_job
 from syncd.tools.batch.table import UnitsSection, UnitsTable
@@ -363,3 +368,31 @@ def bus_message(data):
     if len(data) >= bus_codec.FIXED_HEADER_BYTES:
         header, _ = bus_codec.frame_size(data)
         assert isinstance(bus_codec.decode(data[:header], data[header:], []).body, list)
+
+
+REPORTS = [SAMPLES / "report-1.zip", *sorted((ROOT / "tests/reports").glob("*.zip"))]
+
+
+@target(*(path.read_bytes() for path in REPORTS))
+def report_file(data):
+    report = parse_report(data, "it")
+    for accelerator in report.accelerators:
+        recording.replay(accelerator)
+    for handheld in report.handhelds:
+        options = SimulatorOptions(**options_for(handheld))
+        RecordedUnit(handheld, print, Path(scratch().name), options).info_packet()
+
+
+@target(*(zipfile.Path(path, MEMBER).read_bytes() for path in REPORTS))
+def report_document(data):
+    """A zip's checksum would stop nearly all damage before the document is read."""
+    with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+        archive.writestr(MEMBER, data)
+    report_file(packed.getvalue())
+
+
+@target(*(bytes([number]) + reply[4:] for number, (*_, reply) in enumerate(RECORDED)))
+def redacted_reply(data):
+    generation, call, *_ = RECORDED[int.from_bytes(data[:1]) % len(RECORDED)]
+    outcome, kept = kept_reply(generation, call, data[1:], str, is_own=False)
+    assert read_reply(generation, call, kept)[0] == outcome

@@ -1,0 +1,120 @@
+"""Secrets are planted, and searched for in every encoding."""
+
+import socket
+import zipfile
+from dataclasses import replace
+from uuid import UUID
+
+import pytest
+
+from syncd.models import Generation
+from syncd.simulator import redaction
+from syncd.simulator.pseudonyms import Pseudonyms
+from syncd.simulator.redaction import kept_arguments, kept_reply, read_reply
+from syncd.wince import handshake
+from syncd.wince.databases import Database, Property, Record, ValueType
+from syncd.wince.rapi import calls
+from tests.support.reports import leaked
+from tests.wince.test_rapi import EXCHANGES, recorded
+
+SECRET = "Tr0ub4dor-horse"
+
+
+async def test_no_command_records_a_secret(dock, generation, syncctl, tmp_path):
+    password, user, owner = "correct-battery", "wilhelmina", "Quentin_Blake"
+    unit = await dock(generation, name=owner, password=password)
+    await syncctl("unlock", "--password-stdin", "--record", tmp_path / "0.zip", input=password)
+    unit.write(f"/My Documents/{user}/{unit.info.guid or owner}.txt", SECRET.encode())
+    unit.write("/My Documents/.syncd-old-notes", SECRET.encode())
+    unit.registry.set("HKLM/Software/Partners/P1", "PName", 1, SECRET.encode("utf-16-le"))
+    contact = Record(1, (Property(0x3A06, ValueType.TEXT, SECRET),))
+    unit.machine.databases.add(Database("Contacts Database", records=(contact,)))
+    (tmp_path / "note").write_text(SECRET)
+    (tmp_path / "settings.xml").write_text(
+        '<wap-provisioningdoc><characteristic type="Registry"><characteristic type="HKCU\\A">'
+        f'<parm name="key" value="{SECRET}"/></characteristic></characteristic>'
+        "</wap-provisioningdoc>"
+    )
+    commands = [
+        ("backup", "saved"),
+        ("push", "note", "/Temp"),
+        ("reg set", "HKCU/A", "pin", SECRET),
+        ("launch", "/Temp/note", SECRET),
+        ("provision", "settings.xml"),
+    ]
+    options = {"env": {"USER": user}, "cwd": tmp_path, "check": False}
+    for number, (name, *arguments) in enumerate(commands, 1):
+        await syncctl(*name.split(), "--record", f"{number}.zip", *arguments, **options)
+    await syncctl("report", "report.zip", **options)
+    assert {"RegSetValueEx", "CreateProcess", "ProcessConfig", "ReadFile"} <= set(unit.calls)
+
+    secrets = [SECRET, password, user, owner, str(tmp_path), unit.info.address]
+    secrets += [each.to_bytes(4, "little") for each in unit.info.partner_ids if each]
+    if guid := unit.info.guid:
+        secrets += [guid, UUID(guid).bytes, UUID(guid).bytes_le]
+    files = sorted(tmp_path.glob("*.zip"))
+    assert [leaked(file, secrets) for file in files] == [[]] * 7
+    # The search does find what a report holds.
+    assert leaked(files[1], ["My Documents"])
+    (member,) = zipfile.ZipFile(files[1]).infolist()
+    assert (member.date_time[0], member.extra, member.comment) == (1980, b"", b"")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
+def test_an_odd_reply_carries_nothing_out_and_ends_in_the_same_way(encoding):
+    secret = SECRET.encode(encoding)
+    for generation, call, _, frame in map(recorded, EXCHANGES):
+        good = frame[4:]
+        for body in (secret * 40, good + secret, good[:-1], good[:4] + secret * 40):
+            outcome, kept = kept_reply(generation, call, body, str, is_own=True)
+            assert outcome == read_reply(generation, call, kept)[0]
+            # The word that is taken for a length stays, since the error shows it.
+            assert not any(secret[at : at + 8] in kept for at in range(len(secret) - 7)), call
+
+
+def test_a_call_that_is_not_listed_keeps_nothing(monkeypatch):
+    monkeypatch.delitem(redaction._RESULTS, calls.GetSpecialFolderPath)
+    monkeypatch.delitem(redaction._RESULTS, calls.DeleteFile)
+    body = handshake.words(0, len(SECRET)) + SECRET.encode("utf-16-le")
+    outcome, kept = kept_reply(
+        Generation.MODERN, calls.GetSpecialFolderPath(1), body, str, is_own=False
+    )
+    assert (outcome, kept[8:]) == ("", bytes(2 * len(SECRET)))
+    assert kept_arguments(calls.DeleteFile(SECRET), str) == {}
+
+
+def test_a_handshake_keeps_its_unknown_numbers_and_no_stray_bytes():
+    real = handshake.Identity("Owner", "PocketPC", "X51", 5, 1, 195, 2577, (7, 8), UUID(int=9))
+    other = replace(real, name="Handheld-1", partner_ids=(1, 2), guid=UUID(int=3))
+    legacy = bytearray(handshake.encode_legacy_info(real) + SECRET.encode())
+    legacy[12:14] = b"??"
+    kept = handshake.disguise_legacy_info(bytes(legacy), other)
+    assert handshake.parse_legacy_info(kept) == replace(other, guid=None) and kept[12:14] == b"??"
+    kept += handshake.disguise_modern_info(
+        handshake.encode_modern_info(real) + SECRET.encode(), other
+    )
+    assert SECRET.encode() not in kept and "Owner".encode("utf-16-le") not in kept
+
+
+@pytest.mark.parametrize(
+    ("message", "private"),
+    [
+        ("cannot load /home/ann/Top Secret/libx.so: no such file", "Secret"),
+        ("cannot reach unix:path=/run/user/1000/bus", "1000"),
+        ("cannot reach tcp:host=lab.example,port=4", "lab"),
+        ("no handheld has dialled 10.20.30.40.", "20.30"),
+        ("it came from fe80::1c2d:3e4f", "3e4f"),
+        ("enx0013e0aabbcc has its address", "aabbcc"),
+        ("GPU-e7f34ea0-114a-0d8c-23c0-b0b597e891a3 is lost", "114a"),
+        ("the licence server on WARDROBE is down", "WARDROBE"),
+    ],
+)
+def test_a_message_loses_what_is_private(message, private, monkeypatch):
+    monkeypatch.setattr(socket, "gethostname", lambda: "wardrobe.example")
+    pseudonyms = Pseudonyms()
+    assert private not in pseudonyms.in_message(message) == pseudonyms.in_message(message)
+
+
+def test_a_message_keeps_what_a_maintainer_needs():
+    message = "/usr/lib/libcuda.so.550.54.15: 0000:06:00.0 did not answer 169.254.2.2 over TCP/IP"
+    assert Pseudonyms().in_message(message) == message
