@@ -106,7 +106,7 @@ ACCELERATOR_SCRIPTS = {
 RUN_BY_THEIR_OWN_TEST = {"syncctl mount"}
 WRITE_NO_USERS_DATA_HERE = """
     syncctl list, info, top, watch, wait, refresh, clock, doctor, queue, reserve, release, drain,
-        undrain, history, bench, unlock, status, ls, cat, mkdir, mv, rm, launch, provision,
+        undrain, history, bench, unlock, status, cat, mkdir, mv, rm, launch, provision,
         app list, app install, app remove, reg list, reg get, reg set, reg delete, reg import,
         trash list, snapshots, exporter, manual;
     syncd demo, simulate, simulate-accelerator, install, uninstall, link rndis, link serial

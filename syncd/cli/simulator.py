@@ -61,7 +61,7 @@ async def demo(
     Examples:
     syncd demo -- syncctl list
     syncd demo --gpus 4
-    syncd demo --replay report.zip -- syncctl status
+    syncd demo --replay report.zip -- syncctl list
     """
     simulated = (load_descriptions(accelerators) if accelerators else []) + [{}] * gpus
     if replay and simulated:

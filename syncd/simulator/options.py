@@ -119,7 +119,7 @@ class SimulatorOptions(BaseModel):
     stall_on: frozenset[str] = _calls("Never answer this call.")
     hang_up_on: frozenset[str] = _calls("End the session at this call.")
     short_reply_on: frozenset[str] = _calls("Send half of this call's reply.")
-    rapi_delay: Seconds = _trouble(0, "Open a legacy handheld's RAPI port late.", "SECONDS")
+    rapi_delay: Seconds = _trouble(0, "Open its RAPI port or sessions late.", "SECONDS")
     ping_delay: Seconds = _trouble(0, "Answer each ping late.", "SECONDS")
     latency: Seconds = _trouble(0, "Delay each reply, as 0.004.", "SECONDS")
     bandwidth: int | None = _trouble(None, "Bytes a second for all sessions, as 9K.", "SIZE", gt=0)

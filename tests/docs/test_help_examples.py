@@ -17,8 +17,7 @@ from tests.support.tracing import TRACED_PROGRAMS
 
 EXAMPLES = list(dict.fromkeys(e for each in COMMANDS.values() for e in describe(each).examples))
 # They need root, a mount namespace, other machines or minutes, or would listen beyond loopback.
-# A replay needs a report that holds a handheld.
-ONLY_PARSED = r"sudo |.*(--host|--slurm|--replay|0\.0\.0\.0)|syncctl (mount|bench$)"
+ONLY_PARSED = r"sudo |.*(--host|--slurm|0\.0\.0\.0)|syncctl (mount|bench$)"
 FOR_ACCELERATORS = (
     r"eval|syncd (demo --gpus|simulate-accelerator)|syncctl (list|info|top|refresh|clock -d 0"
     r"|doctor|manual|run|queue|reserve|release|history|bench|trace|debug)"

@@ -388,7 +388,7 @@ def report_document(data):
     """A zip's checksum would stop nearly all damage before the document is read."""
     with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
         archive.writestr(MEMBER, data)
-    report_file(packed.getvalue())
+    TARGETS["report_file"].parse(packed.getvalue())
 
 
 @target(*(bytes([number]) + reply[4:] for number, (*_, reply) in enumerate(RECORDED)))
