@@ -167,7 +167,8 @@ def serve(files: FileSystem, requests: Requests, on_ready: Callable[[], object])
         fsname=SUBTYPE,
         subtype=SUBTYPE,
         # Otherwise libfuse renames an open file to .fuse_hidden… before it is replaced, and an
-        # unplug at that moment would leave it so.
+        # unplug at that moment would leave it so. In return, fstat on the replaced file gives
+        # ESTALE, since libfuse finds files by their paths.
         hard_remove=True,
         # A size that the kernel had cached would cut short a file that has since grown.
         attr_timeout=0,
