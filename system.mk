@@ -1,4 +1,5 @@
-# Installing on this machine, and proving it in a guest. The Makefile includes this.
+# Installing on this machine, building the Debian package, and proving both in a guest.
+# The Makefile includes this.
 
 INSTALL_DIR = /opt/syncd
 BINDIR = /usr/local/bin
@@ -12,13 +13,16 @@ OURS = $(INSTALL_DIR)/.made-by-make-install
 # `install` runs it twice, since by itself pip keeps another build of the same version.
 PIP_INSTALL = "$(INSTALL_DIR)/bin/python" -m pip install --quiet
 
-.PHONY: install uninstall test-system as-root room-to-install
+.PHONY: install uninstall deb test-system as-root room-to-install
 
 as-root:
 	@[ "$$(id -u)" = 0 ] || { echo "This needs root: sudo make $(MAKECMDGOALS)" >&2; exit 1; }
 
 # An environment made in a folder such as /usr would take over the Python that is there.
 room-to-install:
+	@[ ! -e /usr/lib/syncd/.made-by-make-deb ] || { \
+		echo "The Debian package syncd is installed. Upgrade it with a package from" \
+			"\`make deb\`, or first run \`sudo apt remove syncd\`." >&2; exit 1; }
 	@case "$(INSTALL_DIR)" in /*) ;; *) echo "INSTALL_DIR must be an absolute path." >&2; exit 1;; esac
 	@[ -e "$(OURS)" ] || [ -e "$(INSTALL_DIR)/pyvenv.cfg" ] || \
 		[ -z "$$(ls -A "$(INSTALL_DIR)" 2>/dev/null)" ] || { \
@@ -49,7 +53,26 @@ uninstall: as-root
 	done
 	[ ! -e "$(OURS)" ] || rm -r "$(INSTALL_DIR)"
 
-# CHECKS holds arguments for pytest in the guest, such as CHECKS='-k serial'.
+VERSION = $(shell sed -n 's/^__version__ = "\(.*\)"/\1/p' syncd/__init__.py)
+DEB_SOURCES = CHANGELOG.md LICENSE README.md dbus debian docs pyproject.toml syncd systemd
+
+# It builds in a copy, since dpkg-buildpackage writes both into the source and beside it.
+deb:
+	@.ci/system-packages deb
+	rm -rf build/deb dist/syncd_*.deb
+	mkdir -p build/deb/syncd dist
+	umask 022; cp -R --no-preserve=mode $(DEB_SOURCES) build/deb/syncd
+	cd build/deb/syncd && chmod +x debian/rules && \
+		printf 'syncd (%s) unstable; urgency=medium\n\n  * %s\n\n -- %s  %s\n' "$(VERSION)" \
+		"CHANGELOG.md lists the changes, with each upgrade step." \
+		"$$(sed -n 's/^Maintainer: //p' debian/control)" \
+		"$$(date -R $${SOURCE_DATE_EPOCH:+-d @$$SOURCE_DATE_EPOCH})" >debian/changelog
+	umask 022; cd build/deb/syncd && MAKEFLAGS= dpkg-buildpackage --build=binary --no-sign
+	cp build/deb/syncd_*.deb dist
+	@echo "To install it: sudo apt install" ./dist/syncd_*.deb
+
+# PARTS is install, package or both. CHECKS holds arguments for pytest, such as CHECKS='-k serial'.
+PARTS = install package
 test-system: as-root setup
 	@.ci/system-packages guest
-	$(VENV)/bin/python -m tests.system_guest $(CHECKS)
+	$(VENV)/bin/python -m tests.system_guest '$(PARTS)' $(CHECKS)

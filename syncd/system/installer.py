@@ -108,12 +108,12 @@ class Installer:
                 "the Debian package syncd is installed, and owns the service's files",
                 "Upgrade it with a package from `make deb`, or first run `sudo apt remove syncd`.",
             )
-        await self._put_into_effect(restart=True)
         if damaged := self._tree.outdated(system_files(Path("/usr/bin/syncd"))):
             raise SyncdError(
                 f"{damaged[0]} is missing or was changed",
                 "Restore it from the package's file: `sudo apt reinstall ./syncd_*.deb`.",
             )
+        await self._put_into_effect(restart=True)
 
     async def _put_into_effect(self, *, restart: bool) -> None:
         await self._run("systemd-sysusers", str(SYSUSERS_FILE))

@@ -1,9 +1,11 @@
 """A wheel, built from the source archive and installed away from the checkout."""
 
 import os
+import re
 import site
 import subprocess
 import sys
+import tarfile
 import zipfile
 from pathlib import Path
 
@@ -61,3 +63,13 @@ async def test_it_runs_the_main_job_and_stages_the_service(environment, tmp_path
     await run(programs / "syncd", "install", "--root", tmp_path / "stage", cwd=tmp_path)
     unit = tmp_path / "stage/usr/lib/systemd/system/syncd.service"
     assert f"ExecStart={programs}/syncd" in unit.read_text()
+
+
+def test_the_source_archive_holds_what_make_deb_needs_and_the_wheel_its_licence(wheel):
+    with tarfile.open(next(wheel.parent.glob("*.tar.gz"))) as archive:
+        held = {name.partition("/")[2] for name in archive.getnames()}
+    sources = re.search(r"DEB_SOURCES = (.*)", (ROOT / "system.mk").read_text())[1].split()
+    for name in (*sources, ".ci", "Makefile", "system.mk"):
+        assert (files_in(name) or {name}) <= held
+    with zipfile.ZipFile(wheel) as archive:
+        assert any(name.endswith(".dist-info/licenses/LICENSE") for name in archive.namelist())
