@@ -120,6 +120,12 @@ def python_with(folder, names):
     return [str(folder / "bin" / "python")]
 
 
+def test_cupti_is_found_where_the_advised_pip_puts_it(tmp_path, no_cuda, monkeypatch):
+    python_with(tmp_path, WHEELS[13])
+    monkeypatch.setattr(libraries.shutil, "which", {"pip": f"{tmp_path}/bin/pip"}.get)
+    assert libraries.find_cupti(["./a.out"], CudaVersion(13, 0)).library.is_relative_to(tmp_path)
+
+
 @pytest.mark.parametrize(
     ("installed", "driver", "chosen"), [([12], 13, 12), ([12, 13], 12, 12), ([12, 13], 13, 13)]
 )
