@@ -12,7 +12,7 @@ PACKAGES = """
     linux-image-amd64 initramfs-tools zstd kmod udev systemd systemd-sysv libpam-systemd
     libnss-systemd dbus dbus-broker polkitd network-manager modemmanager ppp iproute2 nftables
     busybox procps man-db make python3 python3-venv python3-pytest pocl-opencl-icd
-    dbus-user-session fuse3
+    dbus-user-session fuse3 libgfortran5
 """.split()  # noqa: SIM905
 BOOT_MODULES = "virtio_pci virtio_blk crc32c_generic ext4"
 CHECKS_UNIT = """\

@@ -1,4 +1,5 @@
 # Runs in the guest at each boot: first on dbus-broker, then, still installed, on dbus-daemon.
+# The package's checks have a guest of their own, and one boot.
 cd /share/checks || exit
 eval "set -- $(cat /share/arguments)"
 export HOME=/root
@@ -13,7 +14,9 @@ check() {
     journalctl --boot >"/share/$broker.journal"
 }
 
-if [ -L /etc/systemd/system/dbus.service ]; then
+if [ -d /share/packages ]; then
+    check dbus-broker "$@" test_package.py
+elif [ -L /etc/systemd/system/dbus.service ]; then
     check dbus-broker "$@" test_install.py test_service.py test_links.py test_gpus.py \
         test_doctor.py test_batch.py test_sharing.py test_mount.py
     rm /etc/systemd/system/dbus.service
