@@ -53,10 +53,7 @@ class Niceties:
     """What one command has found out about one handheld. Its sessions share this."""
 
     def __init__(
-        self,
-        name: str = "the handheld",
-        on_note: Callable[[str], object] = log.warning,
-        stall_seconds: float | None = None,
+        self, name: str = "the handheld", on_note: Callable[[str], object] = log.warning
     ) -> None:
         # The longest that any call has taken, which shows a slow link or slow flash.
         self.slowest_seconds = 0.0
@@ -64,7 +61,6 @@ class Niceties:
         self.mtime_survives_close: dict[str, bool | NicetyFailed] = {}
         self.mtime_trial = asyncio.Lock()
         self._name, self._on_note = name, on_note
-        self._stall_seconds = stall_seconds or STALL_SECONDS
         self._first_try = asyncio.Lock()
         self._harmless: set[type] = set()
         self._given_up: dict[type, NicetyFailed] = {}
@@ -89,7 +85,7 @@ class Niceties:
             if earlier := self._given_up.get(kind):
                 raise NicetyFailed(earlier.cause, earlier.advice, what)
             is_new = kind not in self._harmless
-            seconds = self._stall_seconds * (1 if is_new else _PATIENCE_FACTOR)
+            seconds = STALL_SECONDS * (1 if is_new else _PATIENCE_FACTOR)
             try:
                 result = await session.call_or_reconnect(
                     call, what, seconds + 2 * self.slowest_seconds, confirm=is_new

@@ -9,6 +9,7 @@ import syncd
 from syncd.handheld import niceties, session, writing
 from syncd.tools.backup import saving
 from syncd.tools.backup.restoring import restore_snapshot
+from syncd.tools.mount.tree import Tree
 from syncd.wince.rapi import calls, codec
 from syncd.wince.win32 import Access, Disposition, Share
 from tests.daemon.handhelds.test_usage import first_reading
@@ -222,3 +223,22 @@ async def test_on_a_mount_it_is_an_error_to_whoever_asked(dock, mounts):
         setattr(unit.options, way, set())
     assert await do("print(reader.read(), end='')") == "b'ne'"
     assert "--record" in await mounts.logged("the reply to SetFileTime is malformed")
+
+
+async def test_a_mount_s_open_files_outlast_a_nicety_that_ends_the_session(direct, tmp_path):
+    unit, _ = await direct()
+    unit.write("/old", FILES["large"])
+    tree = Tree(unit.info, unit.open_socket, tmp_path / "drafts")
+    new = await tree.open("\\new", os.O_WRONLY | os.O_CREAT)
+    await new.write(FILES["large"], 0)
+    old = await tree.open("\\old", os.O_RDONLY)
+    assert await old.read(0, 10) == FILES["large"][:10]
+    unit.options.hang_up_on = {"GetDiskFreeSpaceEx"}
+    writing_began = unit.faults.run(lambda: None, call="WriteFile").reached
+    saving_it = asyncio.create_task(new.save())
+    await writing_began.wait()
+    assert (await tree.space("\\")).uncertain
+    assert await old.read(10, 10) == FILES["large"][10:20]
+    await saving_it
+    await tree.close()
+    assert unit.read("/new") == FILES["large"] and not list(unit.folder.glob(".syncd-*.part"))

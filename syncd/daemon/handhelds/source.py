@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 READING_INTERVAL_SECONDS = 30.0
 
 _CALLS_SECONDS = 5
-# Shorter than for a command, since callers wait for a reading to end.
+# A stall must be seen within that time, or every reading would meet it again.
 _STALL_SECONDS = 2.5
 # How long to wait before checking again whether a handheld's sessions have ended.
 _IN_USE_SECONDS = 0.9
@@ -161,11 +161,12 @@ class UsageMonitor:
         from syncd.handheld.status import read_usage
 
         control = self._control
-        self._niceties = self._niceties or Niceties(control.identity.name, log.info, _STALL_SECONDS)
+        self._niceties = self._niceties or Niceties(control.identity.name, log.info)
         try:
             session = Session(
                 await control.open_session(),
                 control.generation,
+                _STALL_SECONDS,
                 open_socket=control.open_session,
                 niceties=self._niceties,
             )
