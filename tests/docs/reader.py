@@ -32,7 +32,16 @@ _PAGE_SECONDS = 150
 _FILE_NAME = re.compile(r"(?:#|//|;|/\*|<!--) ([\w.@/-]+\.\w+)(?: \*/| -->)?\n")
 _PROMPTED = re.compile(r"^\$ ((?:.*\\\n)*.*\n)", re.M)
 # They would reach this machine's own init, or another machine.
-_REFUSED = ("ssh", "systemctl", "systemd-run", "journalctl", "udevadm", "apt", "apt-get")
+_REFUSED = (
+    "ssh",
+    "systemctl",
+    "systemd-run",
+    "journalctl",
+    "loginctl",
+    "udevadm",
+    "apt",
+    "apt-get",
+)
 _ROOT_PROGRAMS = {"apt", "cp", "dmesg", "install", "journalctl", "modprobe", "tee", "usermod"}
 _PRELUDE = """\
 trap 'echo "exit code $? from: $BASH_COMMAND" >&2' ERR

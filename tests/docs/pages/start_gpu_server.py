@@ -10,7 +10,11 @@ def write_training(reader):
 
 async def set_up(reader):
     write_training(reader)
-    reader.program("make", "")
+    reader.tested_by(
+        "make deb",
+        "tests/system_guest/checks/test_package.py::"
+        "test_apt_installs_it_with_no_network_and_a_first_call_starts_the_daemon",
+    )
 
 
 def check(reader, output):
