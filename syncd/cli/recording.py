@@ -12,7 +12,7 @@ import typer
 
 from syncd.cli.connecting import target
 from syncd.cli.output import note, notify
-from syncd.errors import InvalidInput, SyncdError
+from syncd.errors import InvalidInput, ProtocolError, SyncdError
 
 if TYPE_CHECKING:
     from syncd.simulator.recording import Recorder
@@ -75,6 +75,7 @@ def recording(file: Path) -> Iterator["Recorder"]:
         except InvalidInput:
             raise InvalidInput(f"{file} exists, and is no report", "Name another file.") from None
     recorder = Recorder()
+    ProtocolError.default_advice = ""  # It advises --record.
     target.new_client = functools.partial(RecordingClient, recorder)
     with recorder.listening():
         yield recorder

@@ -116,9 +116,8 @@ class Handheld:
         workers = [asyncio.create_task(drain(self.files))]
         workers += [asyncio.create_task(join_in(opening)) for opening in self._openings[:extra]]
         try:
-            done, _ = await asyncio.wait(workers, return_when=asyncio.FIRST_EXCEPTION)
-            for worker in done:
-                worker.result()
+            for worker in asyncio.as_completed(workers):
+                await worker
         finally:
             await _stop(workers)
 

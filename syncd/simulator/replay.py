@@ -26,7 +26,11 @@ from syncd.wince.rapi import calls, codec
 _TURN_SECONDS = 1
 _OPENING_CALLS = ("CreateFile", "FindFirstFile", "OpenDatabase", "CreateProcess")
 _VARYING = ("handle", "key", "size", "written", "filetime")
-_RANDOM = re.compile(r"(\.syncd-(?:[a-z]+-){0,2}|\.(?=[0-9a-f]{4}\.old))([0-9a-f]{4,})")
+# A temporary name's random digits. Those of a large file's part follow a digest of its name.
+_RANDOM = re.compile(
+    r"(\.syncd-(?:[a-z]+-){0,2}(?:[0-9a-f]{8}(?=[0-9a-f]{24}\.part))?|\.(?=[0-9a-f]{4}\.old))"
+    r"[0-9a-f]{4,}"
+)
 _WIDE_DIGITS = re.compile(rb"(?:[0-9a-f]\0){8,}")
 
 # For each request, the places in the recording where it was made.
@@ -48,6 +52,11 @@ def _key(call: str, request: Mapping[str, int | str]) -> str:
     """A request without what differs from run to run."""
     values = " ".join(str(value) for name, value in request.items() if name not in _VARYING)
     return _RANDOM.sub(r"\1", f"{call} {values}")
+
+
+def _digits_in(request: Mapping[str, int | str]) -> list[bytes]:
+    names = " ".join(value for value in request.values() if isinstance(value, str))
+    return _WIDE_DIGITS.findall(names.encode("utf-16-le"))
 
 
 @dataclass
@@ -77,7 +86,7 @@ class RecordedUnit(SimulatedHandheld):
         self._live_digits: dict[bytes, bytes] = {}
         self._unrecorded: set[type] = set()
         opened: dict[int, int] = {}
-        for place, each in enumerate(self._exchanges):
+        for place, each in sorted(enumerate(self._exchanges), key=lambda pair: pair[1].time):
             on_handle = "handle" in each.request and each.session in opened
             places = self._after_opening[opened[each.session]] if on_handle else self._places
             places.setdefault(_key(each.call, each.request), deque()).append(place)
@@ -148,12 +157,10 @@ class RecordedUnit(SimulatedHandheld):
         places.rotate(-1)
         if after := self._after_opening.get(place):
             file.places, file.credit = {key: deque(each) for key, each in after.items()}, 0
-        old, new = (
-            _RANDOM.findall(str(each)) for each in (self._exchanges[place].request, request)
-        )
-        for (_, was), (_, now) in zip(old, new, strict=False):
-            if len(was) == len(now):
-                self._live_digits[was.encode("utf-16-le")] = now.encode("utf-16-le")
+        old, new = _digits_in(self._exchanges[place].request), _digits_in(request)
+        self._live_digits |= {
+            was: now for was, now in zip(old, new, strict=False) if len(was) == len(now)
+        }
         return await self._in_turn(place)
 
     async def _transfer(

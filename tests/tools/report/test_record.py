@@ -11,6 +11,7 @@ from syncd.cli.help import subcommands
 from syncd.cli.syncctl import app
 from syncd.handheld.reading import read_bytes
 from syncd.simulator.recording import Recorder, RecordingClient
+from syncd.simulator.replay import options_for
 from syncd.simulator.reports import read_report
 from syncd.util.processes import child_process
 from syncd.wince.handshake import words
@@ -20,7 +21,8 @@ from tests.support.daemons import PROGRAMS
 PULL = ("pull", "/Scans", ".")
 PUSH = ("push", "../jobs", "/Scans")
 FAILURES = {
-    "short reply": (("status",), lambda f: f.reply(words(6, 0) + b"\1\0", call="GetVersionEx")),
+    "short reply": (("reg", "list", "HKLM"), "RegQueryInfoKey"),
+    "drop of four sessions": (PUSH, lambda f: f.drop(call="WriteFile", at=9)),
     "short listing": (("ls", "/Scans"), "FindAllFiles"),
     "short data": (PULL, lambda f: f.reply(words(16, 0, 1, 99, 7), call="ReadFile", at=3)),
     "endless reply": (("ls", "/Scans"), lambda f: f.reply(words(2**30), path="Scans")),
@@ -34,7 +36,7 @@ FAILURES = {
         lambda f: f.fail(112, call="WriteFile", at=2, times=9),
     ),
     "drop": (("pull", "/Scans/3", "."), lambda f: f.drop(call="ReadFile", at=3)),
-    "clock": (("clock",), lambda f: f.fail(Error.ACCESS_DENIED, call="DeleteFile")),
+    "clock": (("clock",), lambda f: f.fail(Error.ACCESS_DENIED, call="CreateFile")),
     "provisioning": (("provision", "../settings.xml"), lambda f: None),
     "sync": (
         ("sync", ".", "/Scans"),
@@ -56,7 +58,9 @@ def places(tmp_path):
 
 
 def errors(result):
-    return [line for line in result.err.splitlines() if not line.startswith("Wrote ")]
+    return [
+        line for line in result.err.splitlines() if not line.startswith(("Wrote ", "To report"))
+    ]
 
 
 @pytest.mark.parametrize("name", FAILURES)
@@ -69,9 +73,9 @@ async def test_a_command_ends_in_the_same_way_when_replayed(name, dock, syncctl,
         unit.write(f"/Scans/{number}", os.urandom(number * 60_000))
     if callable(fault):
         fault(unit.faults)
-    real = await syncctl(command, "--record", file, *arguments, check=False, cwd=owner)
+    real = await syncctl(command, *arguments, "--record", file, check=False, cwd=owner)
     again, lacked = await replayed(file, command, *arguments, cwd=elsewhere)
-    assert errors(real) or name == "clock"
+    assert real.code and "--record" not in real.err
     if name == "sync":
         real.err, again.err = (
             each.err.replace(str(at), "") for each, at in ((real, owner), (again, elsewhere))
@@ -156,3 +160,18 @@ async def test_a_long_copy_keeps_its_latest_calls_and_none_of_its_data(dock, bus
     exchanges = report.handhelds[0].exchanges
     assert (len(exchanges), exchanges[-1].call) == (5, "CloseHandle") and report.dropped_exchanges
     assert max(len(each.reply) for each in exchanges) < 64
+
+
+async def test_a_handheld_that_opens_no_session_is_replayed_so(
+    start_daemon, dock_at, syncctl, tmp_path
+):
+    await dock_at(daemon=await start_daemon("[handheld]\nsession_timeout = 0.5\n"), rapi_delay=60)
+    assert (await syncctl("ls", "--record", tmp_path / "record.zip", check=False)).code == 6
+    assert options_for(read_report(tmp_path / "record.zip").handhelds[0])["rapi_delay"] > 60
+
+
+async def test_a_temporary_name_in_a_reply_is_that_of_the_replay(dock, syncctl, replayed, tmp_path):
+    await dock()
+    await syncctl("clock", "--record", tmp_path / "record.zip")
+    again, lacked = await replayed(tmp_path / "record.zip", "clock")
+    assert (again.code, lacked) == (0, [])
