@@ -33,3 +33,9 @@ async def test_a_python_caller_is_not_told_of_an_option(direct, generation):
     with pytest.raises(syncd.ProtocolError, match="reply to FindAllFiles") as caught:
         await handheld.files.listdir()
     assert caught.value.advice == ""
+
+
+async def test_a_command_that_is_being_recorded_does_not_advise_it(dock, syncctl, tmp_path):
+    await dock(short_reply_on={"FindAllFiles"})
+    result = await syncctl("ls", "--record", tmp_path / "report.zip", check=False)
+    assert "the reply to FindAllFiles is malformed" in result.err and "--record" not in result.err
