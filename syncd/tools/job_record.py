@@ -4,7 +4,6 @@ The file is JSON lines: a header, then one entry for each change. The last entry
 A line truncated by a crash is skipped, which at worst repeats a step.
 """
 
-import fcntl
 import hashlib
 import os
 from collections.abc import Iterable, Iterator, Set
@@ -16,13 +15,7 @@ from pydantic import BaseModel, ValidationError
 
 from syncd.errors import Reserved, SyncdError
 from syncd.models import Info, Text
-from syncd.util.durable import (
-    Versioned,
-    decode,
-    lock,
-    user_state_folder,
-    write_atomically,
-)
+from syncd.util.durable import Versioned, decode, lock, user_state_folder, write_atomically
 from syncd.util.text import well_formed
 
 # The one step of each line in a file of commands.
@@ -126,7 +119,7 @@ class JobRecord:
     def _locked(self) -> Iterator[None]:
         with _record_errors(self.path), self.path.with_suffix(".write-lock").open("ab") as file:
             # The one other run that may have the record open holds this for a single write.
-            fcntl.flock(file, fcntl.LOCK_EX)
+            lock(file, wait=True)
             yield
 
 

@@ -93,9 +93,9 @@ def flush_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
-def lock(file: int | BinaryIO, *, shared: bool = False) -> None:
-    """Lock an open file until it is closed. Raises BlockingIOError if someone else has it."""
-    fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+def lock(file: int | BinaryIO, *, shared: bool = False, wait: bool = False) -> None:
+    """Lock an open file until it is closed. Without `wait`, a taken lock raises BlockingIOError."""
+    fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
 
 
 def try_lock(file: int | BinaryIO) -> bool:
