@@ -17,6 +17,7 @@ from syncd.cli.connecting import connect
 from syncd.cli.output import note, print_line
 from syncd.cli.program import Command, passes_options_on
 from syncd.errors import InvalidInput, ServiceUnavailable
+from syncd.models import AcceleratorType
 from syncd.opencl.usage.simulated import MAX_SIMULATED
 from syncd.simulator.accelerators import SOCKET_VARIABLE, AcceleratorSimulator, load_descriptions
 from syncd.simulator.demo import demo_environment, replay_environment
@@ -220,7 +221,9 @@ async def simulate_accelerator(
         str | None, typer.Argument(help="The one to change. Without it, a new one is added.")
     ] = None,
     name: Annotated[str | None, _option("--name", "TEXT", 'Shown after "Simulated".')] = None,
-    kind: Annotated[str | None, _option("--type", "TYPE", "gpu, cpu or accelerator.")] = None,
+    kind: Annotated[
+        str | None, _option("--type", "TYPE", f"One of {', '.join(AcceleratorType)}.")
+    ] = None,
     memory: Annotated[str | None, _option("--memory", "SIZE", "Its memory, such as 80G.")] = None,
     busy: Annotated[float | None, _option("--busy", "PERCENT", "Its load.")] = None,
     memory_used: Annotated[

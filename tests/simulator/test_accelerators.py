@@ -71,7 +71,7 @@ async def test_the_demo_takes_a_file_of_format_1_and_changes_from_the_shell():
     script = """
         syncd simulate-accelerator 0 --idle --memory 40G
         syncd simulate-accelerator 1 --unplug
-        syncd simulate-accelerator --name Late --busy 12 --process $$:1G:1001 >&2
+        syncd simulate-accelerator --name Late --type custom --busy 12 --process $$:1G:1001 >&2
         busctl --json=short call org.synce.Syncd1 /org/synce org.synce.Manager1 ListUsage
     """
     command = [PROGRAMS / "syncd", "demo", "--accelerators", SAMPLE, "--", "sh", "-ec", script]
@@ -87,6 +87,11 @@ async def test_the_demo_takes_a_file_of_format_1_and_changes_from_the_shell():
     assert usage[2]["Asleep"] and "BusyPercent" not in usage[2]
     assert (usage[5]["BusyPercent"], usage[5]["MemoryUsedBytes"]) == (12, GIB)
     assert usage[5]["Processes"][0]["Uid"]["data"] == 1001
+
+
+async def test_the_help_names_every_type():
+    shown = (await run(PROGRAMS / "syncd", "simulate-accelerator", "--help")).out
+    assert "gpu, accelerator, cpu, custom" in shown
 
 
 async def test_none_can_be_added_outside_the_demo(daemon, client, bus):
