@@ -82,24 +82,31 @@ class DeviceState:
             return []
         return sorted(computing_processes(self.figures), key=lambda each: -(each.memory_bytes or 0))
 
-    def used_by_other_than(self, uid: int) -> bool:
-        return self.in_use and any(each.uid not in (None, uid) for each in self.processes)
+    @property
+    def _uids(self) -> set[int | None]:
+        """Who computes on it. None stands for a user who cannot be told.
+
+        A holder's job runs as root under docker or sudo, so root's process may be the holder's.
+        """
+        return {
+            None if each.uid == 0 and self.device.holder else each.uid for each in self.processes
+        }
 
     @property
     def busy_for_holder(self) -> bool:
         """It is under load, which may be its holder's."""
-        uids = {each.uid for each in self.processes}
         holder, load = self.device.holder, getattr(self.figures, "busy_percent", None) or 0
+        uids = self._uids
         is_own = holder is not None and (not uids or not uids.isdisjoint({None, holder.uid}))
         return is_own and load >= _IDLE_PERCENT
 
     @property
     def unreserved_uids(self) -> set[int | None]:
-        """Who computes on it without holding it. None stands for a user who cannot be told."""
-        uids = {each.uid for each in self.processes}
+        """Who is seen to compute on it without holding it."""
         if not self.in_use:
             return set()
-        return uids - {None, self.device.holder.uid} if self.device.holder else uids or {None}
+        holder = self.device.holder
+        return self._uids - {None, holder.uid} if holder else self._uids or {None}
 
     @property
     def abandoned(self) -> bool:
@@ -125,7 +132,7 @@ class DeviceState:
         if holder is None:
             unused = Activity.KEPT if self.kept_for else Activity.FREE
             return Activity.UNRESERVED_USE if self.in_use else unused
-        if self.used_by_other_than(holder.uid):
+        if self.unreserved_uids:
             return Activity.USED_BY_ANOTHER
         if self.quiet_since is None:
             return Activity.RESERVED
@@ -153,6 +160,8 @@ class DeviceState:
                 return f"used by {self._other_users}, but {held}"
             case Activity.RESERVED_BUT_IDLE:
                 return f"reserved but idle: {held}"
+        if holder and holder.uid and any(each.uid == 0 for each in self.processes):
+            return f"{held}; root computes on it, perhaps for {holder.user}"
         return held
 
     @property

@@ -68,10 +68,10 @@ def find_obstacle(
     shortage = "" if is_empty else _memory_shortage(device, usage, min_memory)
     pids = [each.pid for each in state.processes if not device.holder or each.uid != caller.uid]
     if device.holder:
-        taken, use = (
-            state.used_by_other_than(caller.uid),
-            "is reserved, but is in use for another user",
-        )
+        # Root's process may be the holder's container, but that is not known.
+        others = {each.uid for each in state.processes} - {None, caller.uid}
+        user = "root" if others == {0} else "another user"
+        taken, use = state.in_use and bool(others), f"is reserved, but is in use for {user}"
     else:
         # A caller that has already opened the card must not wait for itself.
         taken, use = state.in_use and pids != [caller.pid], "is in use without a reservation"

@@ -16,7 +16,7 @@ import pytest
 from syncd.daemon import states, systemd
 from syncd.daemon.sharing import history, store
 from syncd.daemon.sharing.store import HistoryStore, Period, Use, release_of
-from syncd.errors import SyncdError
+from syncd.errors import Reserved, SyncdError
 from syncd.models import HistoryEntry
 from tests.daemon.sharing.machine import Clock, card, running, settle
 from tests.support.accelerators import until
@@ -123,6 +123,26 @@ async def test_use_is_summed_beside_holds_as_far_as_it_was_sampled(tmp_path, mon
         assert await sums("device", device="a", until=start + 4) == {"a": (4, 4, 0)}
         shares = await machine.history.totals("device", Period())
         assert [each.sampled_percent for each in shares] == [75, 0]
+
+
+async def test_roots_process_on_a_held_card_may_be_the_holders(tmp_path, monkeypatch):
+    clock = Clock(monkeypatch)
+    async with running(tmp_path, [card("a")]) as machine:
+
+        def state_with(*uids):
+            clock.now += 1
+            machine.read("a", 90, uids)
+            return machine.states.of(machine.registry.with_id("a"))
+
+        await machine.reserve(1, "a", timed=True, seconds=20)
+        state = state_with(0)
+        assert state.activity == "reserved"
+        assert state.reason == "held by user1; root computes on it, perhaps for user1"
+        with pytest.raises(Reserved, match="is in use for root by process 7"):
+            await machine.reserve(1, "a", idle=True, timeout=0)
+        assert state_with(0, 2).activity == "reserved-but-used-by-another"
+        (total,) = await machine.history.totals("user", Period())
+        assert (total.key, total.busy_seconds, total.unreserved_seconds) == ("user1", 1, 0)
 
 
 async def test_a_name_is_not_looked_up_at_every_reading(tmp_path, monkeypatch):
