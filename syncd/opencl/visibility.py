@@ -44,6 +44,8 @@ class Pin:
     """Where the command will see more than was chosen, or less."""
     complete: bool = True
     """False if a chosen device was not found."""
+    others: Sequence[AcceleratorInfo] = ()
+    """What the drivers show besides the chosen devices."""
 
 
 class PinChecker:
@@ -61,14 +63,15 @@ class PinChecker:
         if self._cuda_indexes and (cards := list(filter(is_nvidia, devices))):
             environment |= await self._as_indexes(cards, environment)
         results = await asyncio.gather(*(self._check(own, environment) for own in groups))
-        places = [place for found, _ in results for place in found]
+        places = [place for found, _, _ in results for place in found]
         if len(places) == len(devices):
             environment.pop(PYOPENCL, None)
             environment |= pyopencl_choice(places)
         return Pin(
             environment,
-            [warning for _, warning in results if warning],
+            [warning for _, _, warning in results if warning],
             len(places) == sum(map(len, groups)),
+            [other for _, others, _ in results for other in others],
         )
 
     async def _as_indexes(
@@ -84,8 +87,10 @@ class PinChecker:
 
     async def _check(
         self, devices: list[AcceleratorInfo], environment: dict[str, str]
-    ) -> tuple[list[AcceleratorInfo], str]:
-        """One driver's devices as the command will see them, and a warning. May undo variables."""
+    ) -> tuple[list[AcceleratorInfo], list[AcceleratorInfo], str]:
+        """One driver's devices as the command will see them, the others that it will see, and a
+        warning. May undo variables.
+        """
         labels = ", ".join(device.label for device in devices)
         probe = await self._probe(devices[0], environment)
         places = locate(devices, probe.devices)
@@ -93,23 +98,25 @@ class PinChecker:
             # A variable that hides the chosen device is worse than none.
             inherited = {name: self._base[name] for name in names if name in self._base}
             others = {name: value for name, value in environment.items() if name not in names}
-            probe = await self._probe(devices[0], others | inherited)
-            if places := locate(devices, probe.devices):
+            without = await self._probe(devices[0], others | inherited)
+            if places := locate(devices, without.devices):
+                probe = without
                 for name in names:
                     del environment[name]
                 environment |= inherited
                 if ROCM in names:
                     # These indexes counted among the chosen cards, and would now mean others.
                     del environment[HIP]
+        extra, warning = [each for each in probe.devices if each not in places], ""
         if not places:
             cause = probe.complaint or "shows other devices than it shows the daemon"
-            return [], f"the command may not find {labels}: here, {probe.driver.file} {cause}"
-        if extra := len(probe.devices) - len(places):
-            return places, (
+            warning = f"the command may not find {labels}: here, {probe.driver.file} {cause}"
+        elif extra:
+            warning = (
                 f"{devices[0].platform} cannot be narrowed to {labels};"
-                f" the command will also see {count_of(extra, 'other device')}"
+                f" the command will also see {count_of(len(extra), 'other device')}"
             )
-        return places, ""
+        return places, extra, warning
 
     async def _probe(self, device: AcceleratorInfo, environment: Mapping[str, str]) -> Probe:
         driver = Driver(device.driver_file, device.driver_library)

@@ -9,7 +9,7 @@ import subprocess
 import sys
 from asyncio.subprocess import Process
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Container, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -66,12 +66,14 @@ async def _start(command: Sequence[str], options: dict[str, Any]) -> Process:
     try:
         return await asyncio.create_subprocess_exec(*command, **options)
     except OSError as error:
-        # A `preexec_fn` may start the command itself, and would not know of the shell.
-        if error.errno != errno.ENOEXEC or "preexec_fn" in options:
+        if error.errno != errno.ENOEXEC:
             raise
-    # A shell runs a script that has no `#!`, and refuses another machine's program with 126.
-    shell = shutil.which("bash") or "/bin/sh"
-    return await asyncio.create_subprocess_exec(shell, "-c", 'exec "$0" "$@"', *command, **options)
+    return await asyncio.create_subprocess_exec(*through_shell(command), **options)
+
+
+def through_shell(command: Sequence[str]) -> list[str]:
+    """A shell runs a script that has no `#!`, and refuses another machine's program with 126."""
+    return [shutil.which("bash") or "/bin/sh", "-c", 'exec "$0" "$@"', *command]
 
 
 async def stop_tree(child: Process, grace: float = _STOP_GRACE_SECONDS) -> None:
@@ -85,13 +87,11 @@ async def stop_tree(child: Process, grace: float = _STOP_GRACE_SECONDS) -> None:
             await child.wait()
 
 
-async def stop_descendants(
-    root: int, grace: float = _STOP_GRACE_SECONDS, spared: Container[int] = ()
-) -> None:
+async def stop_descendants(root: int, grace: float = _STOP_GRACE_SECONDS) -> None:
     """Stop every process below `root`, whatever its group or session."""
 
     def send(number: int) -> bool:
-        return sum(_kill(pid, number) for pid in descendants(root, spared)) > 0
+        return sum(_kill(pid, number) for pid in descendants(root)) > 0
 
     await _stop(send, grace)
     # One may have forked since the list was made.
@@ -122,11 +122,10 @@ def _signal_child(child: Process, number: int) -> bool:
     return _kill(-child.pid, number) or (child.returncode is None and _kill(child.pid, number))
 
 
-def descendants(root: int, spared: Container[int] = ()) -> list[int]:
-    """Those in `spared` are left out, with all that is below them."""
+def descendants(root: int) -> list[int]:
     children = defaultdict(list)
     for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):  # noqa: PTH208
-        if pid not in spared and (fields := _status_fields(pid)) and fields[0] != "Z":
+        if (fields := _status_fields(pid)) and fields[0] != "Z":
             children[int(fields[1])].append(pid)
     found = children.pop(root, [])
     for pid in found:

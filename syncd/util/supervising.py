@@ -1,26 +1,21 @@
-"""Running a user's command: on our terminal as if it ran alone, or in the background to its end."""
+"""Running a user's command on our terminal, as if it ran alone."""
 
 import asyncio
-import ctypes
 import os
 import signal
 import stat
 import subprocess
 import sys
 import termios
+from asyncio.subprocess import Process
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from syncd.util.processes import (
-    child_process,
-    is_stopped,
-    shell_exit_code,
-    stop_descendants,
-    with_own_locale,
-)
+from syncd.util.keeper import Keeper, KeptProcess
+from syncd.util.processes import child_process, descendants, is_stopped, with_own_locale
 
 _PASSED_ON = (
     signal.SIGHUP,
@@ -39,11 +34,9 @@ _PASSED_ON = (
 # systemd and Slurm signal a job's processes one by one, within about this time.
 _SAME_SIGNAL_SECONDS = 0.05
 _GROUP_CHECK_SECONDS = 0.1
-_PR_SET_NAME = 15
-_PR_SET_CHILD_SUBREAPER = 36
-_ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
+# Helpers, such as those of multiprocessing, end just after their parent.
+_LEFTOVER_SECONDS = 1
 _TERMINAL = Path("/dev/tty")
-_prctl = ctypes.CDLL(None).prctl
 
 # It takes another name, so that `pkill python` leaves no signal waiting in it.
 _WITNESS = f"""\
@@ -59,29 +52,46 @@ async def run_command(
     environment: Mapping[str, str],
     *,
     pass_fds: Sequence[int] = (),
-    on_start: Callable[[int], object] | None = None,
+    limit: float | None = None,
+    on_leftover: Callable[[int], object] = lambda pid: None,
 ) -> int:
     """Run `command` on our terminal, and return its code, or minus the signal that ended it.
 
     It stays in our process group, so that it shares the terminal with the rest of a pipeline.
+
+    A `limit` also covers what the command leaves running, which is waited for, and raises
+    TimeoutError. `on_leftover` gets the pid of such a process.
     """
     given, descriptors = with_own_locale(environment), [*pass_fds, *_inherited_descriptors()]
     modes = _terminal_modes()
-    with closing(_Witness()) as witness, _caught([*_PASSED_ON, signal.SIGCHLD]) as signals:
-        async with child_process(command, env=given, pass_fds=descriptors) as process:
-            if on_start:
-                on_start(process.pid)
+    async with AsyncExitStack() as stack:
+        with closing(_Witness()) as witness, _caught([*_PASSED_ON, signal.SIGCHLD]) as signals:
+            process: KeptProcess | Process
+            if limit:
+                keeper = Keeper(command, given, limit, descriptors)
+                process = await stack.enter_async_context(keeper.attached())
+                ending = process.wait(partial(_stop_soon, process.pid))
+            else:
+                child = child_process(command, env=given, pass_fds=descriptors)
+                process = await stack.enter_async_context(child)
+                ending = process.wait()
             relay = asyncio.create_task(_relay(signals, process.pid, witness))
             lending = asyncio.create_task(_lend_terminal(process.pid))
             try:
-                code = await process.wait()
+                code = await ending
             finally:
                 relay.cancel()
                 lending.cancel()
                 _pass_terminal(process.pid, os.getpgrp())
-    # A shell does this after a job that was killed, and will not see that this one was.
-    if code < 0 and modes and _terminal_modes():
-        termios.tcsetattr(0, termios.TCSANOW, modes)
+        # A shell does this after a job that was killed, and will not see that this one was.
+        if code < 0 and modes and _terminal_modes():
+            termios.tcsetattr(0, termios.TCSANOW, modes)
+        if isinstance(process, KeptProcess):
+            try:
+                await asyncio.wait_for(process.keeper.wait(), _LEFTOVER_SECONDS)
+            except TimeoutError:
+                if left := descendants(process.keeper.pid):
+                    on_leftover(left[0])
     return code
 
 
@@ -133,12 +143,12 @@ async def _relay(signals: asyncio.Queue[int], pid: int, witness: _Witness) -> No
     """Pass on each signal that has not reached the command by itself."""
     while True:
         number = await signals.get()
-        with suppress(ProcessLookupError, PermissionError):
+        with suppress(ProcessLookupError, PermissionError, ChildProcessError):
             # timeout(1) and setsid(1) leave our group.
             has_left = os.getpgid(pid) == pid
             if number == signal.SIGCHLD:
-                # The Ctrl-Z that stopped the command must be dealt with first.
-                asyncio.get_running_loop().call_later(_SAME_SIGNAL_SECONDS, _stop_along_with, pid)
+                if stopped := os.waitid(os.P_PID, pid, os.WSTOPPED | os.WNOHANG):
+                    _stop_soon(pid, stopped.si_status)
             elif number == signal.SIGCONT:
                 if is_stopped(pid):
                     os.kill(-pid if has_left else pid, number)
@@ -148,18 +158,21 @@ async def _relay(signals: asyncio.Queue[int], pid: int, witness: _Witness) -> No
                 os.killpg(pid, number)
 
 
-def _stop_along_with(pid: int) -> None:
+def _stop_soon(pid: int, number: int) -> None:
+    """The Ctrl-Z that stopped the command must be dealt with first."""
+    asyncio.get_running_loop().call_later(_SAME_SIGNAL_SECONDS, _stop_along_with, pid, number)
+
+
+def _stop_along_with(pid: int, number: int) -> None:
     """The user's shell sees only us, and takes the terminal back when we stop."""
-    with suppress(ChildProcessError):
-        stopped = os.waitid(os.P_PID, pid, os.WSTOPPED | os.WNOHANG)
-        holder = foreground()
-        # Whoever pauses only the command with SIGSTOP will also continue only the command.
-        if stopped and (stopped.si_status != signal.SIGSTOP or holder in (pid, os.getpgrp())):
-            handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
-            signal.raise_signal(stopped.si_status)
-            signal.signal(signal.SIGTSTP, handler)
-            if holder == pid:
-                _pass_terminal(os.getpgrp(), pid)
+    holder = foreground()
+    # Whoever pauses only the command with SIGSTOP will also continue only the command.
+    if is_stopped(pid) and (number != signal.SIGSTOP or holder in (pid, os.getpgrp())):
+        handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+        signal.raise_signal(number)
+        signal.signal(signal.SIGTSTP, handler)
+        if holder == pid:
+            _pass_terminal(os.getpgrp(), pid)
 
 
 def _is_whole_job() -> bool:
@@ -208,80 +221,3 @@ def _inherited_descriptors() -> Iterator[int]:
         with suppress(OSError):
             if int(entry.name) > 2 and os.get_inheritable(int(entry.name)):
                 yield int(entry.name)
-
-
-def adopt_orphans() -> None:
-    """A descendant whose parent exits becomes our child, so that it can still be found."""
-    _prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
-
-
-async def run_to_the_end(
-    command: Sequence[str],
-    *,
-    env: Mapping[str, str],
-    pass_fds: Sequence[int] = (),
-    receipt: int | None = None,
-    **options: Any,
-) -> int:
-    """Return the command's exit code, as a shell gives it, once all that it started has ended.
-
-    Cancelling stops them all. If we are killed they run on, and `pass_fds` and `receipt` stay open
-    until they end. A byte is then written to `receipt` if the command succeeded.
-    """
-    kept = [*pass_fds] if receipt is None else [*pass_fds, receipt]
-    start = partial(subprocess.Popen, command, env=env, pass_fds=kept, start_new_session=True)
-    forked = child_process(
-        command,
-        env=env,
-        stdin=subprocess.DEVNULL,
-        start_new_session=True,
-        preexec_fn=partial(_become_keeper, start, kept, receipt),
-        **options,
-    )
-    async with AsyncExitStack() as stack:
-        # Cancelled while it starts a child, asyncio would kill the keeper and leave the command.
-        starting = asyncio.create_task(stack.enter_async_context(forked))
-        try:
-            keeper = await asyncio.shield(starting)
-            return shell_exit_code(await keeper.wait())
-        except asyncio.CancelledError:
-            keeper = await starting
-            with suppress(ProcessLookupError):
-                os.kill(keeper.pid, signal.SIGTERM)
-            await stop_descendants(keeper.pid)
-            raise
-
-
-def _become_keeper(
-    start: Callable[[], subprocess.Popen[Any]], kept: Sequence[int], receipt: int | None
-) -> None:
-    """In place of an exec, start the command, adopt its orphans, and exit after the last of them.
-
-    This fork costs a short command a fraction of what a new Python would.
-    """
-    adopt_orphans()
-    # Under our name, `killall -9 syncctl` would leave nobody to see the command succeed.
-    _prctl(_PR_SET_NAME, b"command-keeper")
-    try:
-        command = start()
-    except OSError:
-        # The exec that follows fails in the same way, and subprocess reports that.
-        return
-    code = 1
-    try:
-        signal.pthread_sigmask(signal.SIG_BLOCK, _ENDING)
-        for descriptor in set(map(int, os.listdir("/proc/self/fd"))).difference(kept):  # noqa: PTH208
-            with suppress(OSError):
-                os.close(descriptor)
-        with suppress(ChildProcessError):
-            while True:
-                pid, status = os.wait()
-                if pid == command.pid:
-                    code = shell_exit_code(os.waitstatus_to_exitcode(status))
-        # A command that was told to stop may exit with 0 all the same.
-        if not code and signal.SIGTERM in signal.sigpending():
-            code = 128 + signal.SIGTERM
-        if not code and receipt is not None:
-            os.write(receipt, b"0")
-    finally:
-        os._exit(code)

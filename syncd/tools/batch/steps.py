@@ -1,6 +1,5 @@
 """What all steps have in common, and the step that runs a command on this machine."""
 
-import asyncio
 import hashlib
 import os
 import re
@@ -31,8 +30,8 @@ from syncd.tools.batch.table import Row, normalised
 from syncd.tools.batch.templates import Escape, Values, as_file_name
 from syncd.tools.batch.units import Unit
 from syncd.tools.batch.written import Written
+from syncd.util.keeper import Keeper
 from syncd.util.processes import with_own_locale
-from syncd.util.supervising import run_to_the_end
 
 _WINDOWS_PATH = re.compile(r"^[A-Za-z]:[\\/]|\\")
 _VARIABLE = re.compile(r"\$\{?[A-Za-z_]\w*\}?|%[A-Za-z_]\w*%")
@@ -335,15 +334,9 @@ class Command(Step):
         words = [*map(str, self.inputs() or words[:1]), *words[1:]]
         self._refuse_bad_cells(context.unit.row, words)
         with tempfile.TemporaryFile() as output:
-            running = run_to_the_end(
-                words,
-                cwd=self._folder,
-                env=_environment(context.unit),
-                stdout=output,
-                stderr=output,
-            )
+            keeper = Keeper(words, _environment(context.unit), self.timeout)
             try:
-                code = await asyncio.wait_for(running, self.timeout)
+                code = await keeper.run(cwd=self._folder, stdout=output, stderr=output)
             except TimeoutError:
                 raise TimedOut(f"it did not end within {self.timeout:g} seconds") from None
             output.seek(max(output.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
 from syncd.cli.sharing import place_reporter
@@ -14,17 +14,16 @@ from syncd.client.reservation import (
     holder_variables,
     inherited_reservations,
 )
-from syncd.errors import (
-    DeviceLost,
-    SyncdError,
-)
-from syncd.models import DeviceInfo
+from syncd.errors import DeviceLost, NotSupported, SyncdError
+from syncd.models import AcceleratorInfo, DeviceInfo
+from syncd.opencl.probe.identity import locate
 from syncd.opencl.ranking import accelerators_in, fits
-from syncd.opencl.visibility import PinChecker
+from syncd.opencl.selectors import selectors_of
+from syncd.opencl.visibility import Pin, PinChecker
 from syncd.util.durations import format_duration
 
 # As timeout(1) exits.
-TIME_LIMIT_EXIT_CODE = 124
+_TIME_LIMIT_EXIT_CODE = 124
 
 _LONGEST_WARNING_SECONDS = 300
 
@@ -41,6 +40,7 @@ class RunOptions:
     timeout: float | None = None
     time_limit: float | None = None
     cuda_indexes: bool = False
+    allow_visible: bool = False
     per_device: int = 1
     devices_per_line: int = 1
 
@@ -65,7 +65,7 @@ class Claim:
             self.reservation.close()
 
     async def environment(
-        self, client: Client, checker: PinChecker, notify: Notify
+        self, client: Client, options: RunOptions, checker: PinChecker, notify: Notify
     ) -> dict[str, str]:
         """Raises DeviceLost if a card turns out to have gone since the daemon last probed."""
         environment = dict(os.environ)
@@ -73,6 +73,8 @@ class Claim:
             pin = await checker.pin(accelerators)
             if not pin.complete:
                 await _require_still_listed(client, accelerators)
+            if pin.warnings and not options.allow_visible:
+                await _require_others_hidden(client, accelerators, pin)
             environment = pin.environment
             for warning in pin.warnings:
                 notify(warning)
@@ -93,6 +95,32 @@ async def _require_still_listed(client: Client, devices: Sequence[DeviceInfo]) -
         raise DeviceLost(
             f"{', '.join(lost)} has gone from its driver's list",
             "`syncctl doctor` and `sudo dmesg` may say why.",
+        )
+
+
+async def _require_others_hidden(client: Client, held: Sequence[AcceleratorInfo], pin: Pin) -> None:
+    """No harm comes of seeing a CPU, which is shared anyway, or what nobody else can hold."""
+    ours = inherited_reservations().union(*(card.hardware_ids for card in held))
+    drivers = {card.driver_library for card in held}
+    cards = [
+        card
+        for card in await client.accelerators()
+        if card.id not in ours and card.type != "cpu" and card.driver_library in drivers
+    ]
+    # Where the check gave no answer, a card that no variable can hide is taken to be visible.
+    visible = [
+        card
+        for card in cards
+        if locate([card], pin.others) or not (pin.complete or selectors_of(card))
+    ]
+    if visible:
+        together = ",".join(card.label for card in (*held, *visible))
+        raise NotSupported(
+            f"{visible[0].platform} cannot hide {', '.join(card.label for card in visible)} from "
+            "the command, which could then compute on a card that someone else holds",
+            f"To hold them all, choose with only `-d {together}`, and with --each add "
+            f"`--devices-per-line {len(held) + len(visible)}`. If the command keeps to the device "
+            "in SYNCCTL_DEVICE or PYOPENCL_CTX, or does not use OpenCL, add --allow-visible.",
         )
 
 
@@ -139,8 +167,19 @@ async def claim(
     return Claim(ours + reservation.devices, reservation)
 
 
-async def warn_before(limit: float, subject: str, notify: Notify) -> None:
-    """Warn when a tenth of the time is left, or five minutes if that is less."""
+async def within_limit(
+    running: Awaitable[int], limit: float | None, subject: str, notify: Notify
+) -> int:
+    """The exit code. Warns when a tenth of the time is left, or five minutes if that is less."""
+    if not limit:
+        return await running
     left = min(limit / 10, _LONGEST_WARNING_SECONDS)
-    await asyncio.sleep(limit - left)
-    notify(f"{subject} reaches its time limit in {format_duration(max(left, 1))}")
+    text = f"{subject} reaches its time limit in {format_duration(max(left, 1))}"
+    warning = asyncio.get_running_loop().call_later(limit - left, notify, text)
+    try:
+        return await running
+    except TimeoutError:
+        notify(f"{subject} was ended at its time limit")
+        return _TIME_LIMIT_EXIT_CODE
+    finally:
+        warning.cancel()

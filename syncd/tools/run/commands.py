@@ -38,6 +38,10 @@ async def run(
         bool,
         typer.Option("--cuda-indexes", help="Put indexes in CUDA_VISIBLE_DEVICES, not UUIDs."),
     ] = False,
+    allow_visible: Annotated[
+        bool,
+        typer.Option("--allow-visible", help="Run even if a driver cannot hide the other cards."),
+    ] = False,
     each: Annotated[
         Path | None,
         typer.Option(
@@ -101,6 +105,7 @@ async def run(
         seconds,
         None if time_limit is None else sharing.length("--time-limit", time_limit),
         cuda_indexes,
+        allow_visible,
         per_device or 1,
         devices_per_line or 1,
     )
@@ -109,7 +114,7 @@ async def run(
     if slurm and each is None:
         raise InvalidInput("--slurm works only with --each")
     local = (device, accelerator_type, min_memory, no_wait, timeout, why, cuda_indexes, per_device)
-    if slurm and (any(local) or devices_per_line):
+    if slurm and (any(local) or allow_visible or devices_per_line):
         raise InvalidInput(
             "with --slurm, Slurm chooses the devices and keeps the queue",
             "Give sbatch's options instead, after --, as in `--slurm -- --gpus=1`.",

@@ -8,25 +8,20 @@ import shutil
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from io import FileIO
 from pathlib import Path
 
 from syncd.client.client import Client
 from syncd.errors import InvalidInput, NotSupported
 from syncd.tools.job_record import RUN_STEP, JobRecord, StepStatus
-from syncd.tools.run.claims import (
-    TIME_LIMIT_EXIT_CODE,
-    Claim,
-    Notify,
-    RunOptions,
-    warn_before,
-)
+from syncd.tools.run.claims import Claim, Notify, RunOptions, within_limit
 from syncd.tools.run.pool import DevicePool, Faults
 from syncd.util.durable import open_private, try_lock
+from syncd.util.keeper import TOLD_TO_STOP, Keeper
 from syncd.util.processes import with_own_locale
-from syncd.util.supervising import run_to_the_end
 from syncd.util.text import (
     MAX_TEXT_FILE_BYTES,
     decode_text,
@@ -43,21 +38,26 @@ MAX_COMMAND_BYTES = 2**17 - 1
 _RUNNING_CHECK_SECONDS = 0.1
 _SHELL_SYNTAX = r"[\\|`~\[\]{}]"
 
-# bash gets this script, and the line as its argument. A job that the line leaves in the background
-# can fail it, unless it was told to stop: by SIGHUP, SIGINT, SIGPIPE or SIGTERM, or by an EXIT trap
-# that is still to run. `jobs` does not list one that has already ended.
-LINE_SCRIPT = """\
-syncd_text=$1; shift; eval "$syncd_text"
-syncd_code=$?; set +eu; unset IFS
+# `bash -s` gets the line as its argument. A job that the line never waits for can fail it, unless
+# it was told to stop: by a signal, or by an EXIT trap that is still to run. With `bash -c`, or in
+# `$(jobs -p)`, a job that has already ended would not be listed; one that a signal ended never is.
+LINE_SCRIPT = f"""\
+{{
+exec </dev/null; syncd_text=$1; shift; eval "$syncd_text"
+syncd_code=$?; set +eum; unset IFS
 [[ $! && ! $(trap -p EXIT) ]] || exit "$syncd_code"
-syncd_jobs=$(jobs -p)
-[[ $syncd_jobs || $syncd_text != *'&' ]] || syncd_jobs=$!
-for syncd_job in $syncd_jobs; do
+shopt -s lastpipe; jobs -p | mapfile -t syncd_jobs
+kill -0 $! 2>/dev/null || {{ wait $!; (($? <= 128)) || syncd_jobs+=($!); }}
+for syncd_job in "${{syncd_jobs[@]}}"; do
     wait "$syncd_job"; syncd_ended=$?
-    [[ $syncd_ended =~ ^(0|129|130|141|143)$ ]] || syncd_code=$syncd_ended
+    [[ $syncd_ended =~ ^(0|{"|".join(map(str, TOLD_TO_STOP))})$ ]] || syncd_code=$syncd_ended
 done
 exit "$syncd_code"
+}}
 """
+# An `&` that starts a job, and not one of `&&`, `|&`, `2>&1` or `&>log`.
+_JOB = r"(?<![&|<>;])&(?![&>])"
+_QUOTED_OR_COMMENT = r"""\\.|'[^']*'|"(?:[^"\\]|\\.)*+"|\s#.*"""
 
 # As in `$(dirname $(pwd))`, `$((1 + 2))` and `SEEDS=(1 2)`.
 _BRACKETED = r"[$=]\((?:[^()]|\([^()]*\))*+\)"
@@ -139,6 +139,12 @@ def _check_line(text: str, data: bytes, place: str) -> None:
         )
     if (len(text) - len(text.rstrip("\\"))) % 2:
         raise InvalidInput(f"{place}: ends in a backslash", "Write each command on one line.")
+    # The subshell may collect a quick failure before it exits, and Slurm's nodes have no keeper.
+    if re.search(rf"{_JOB}\s*\)", re.sub(_QUOTED_OR_COMMENT, "_", text)):
+        raise InvalidInput(
+            f"{place}: a subshell ends in `&`, which would hide a failure of that job",
+            "Put the `&` after the bracket, as in `(cd exp && ./train.sh) &`.",
+        )
     if _ONLY_SETTINGS.fullmatch(text):
         raise InvalidInput(
             f"{place}: only changes its own shell, and each line gets a new one",
@@ -296,18 +302,21 @@ class CommandJob:
         with (
             open(log, "wb", opener=open_private) as output,
             open(self._receipt(log), "wb", opener=open_private) as receipt,
+            _script_pipe() as script,
         ):
             try_lock(receipt)
             self.record.mark(command.key, RUN_STEP, StepStatus.IN_PROGRESS, log)
-            running = run_to_the_end(
-                ["bash", "-c", LINE_SCRIPT, "bash", os.fsdecode(command.data)],
-                stdout=output,
-                stderr=output,
-                env=with_own_locale(environment),
-                pass_fds=held.descriptors,
-                receipt=receipt.fileno(),
+            keeper = Keeper(
+                ["bash", "-s", "--", os.fsdecode(command.data)],
+                with_own_locale(environment),
+                self._time_limit,
+                held.descriptors,
+                receipt.fileno(),
+                # Otherwise an orphan is a program's helper, whose exit code says nothing of it.
+                orphans_count=bool(re.search(_JOB, command.text)),
             )
-            code = await self._within_limit(running, f"line {command.line}")
+            running = keeper.run(stdin=script, stdout=output, stderr=output)
+            code = await within_limit(running, keeper.limit, f"line {command.line}", self._notify)
         seconds = round(time.monotonic() - started, 3)
         status = StepStatus.FAILED if code else StepStatus.COMPLETE
         self._conclude(command, status, log)
@@ -317,15 +326,9 @@ class CommandJob:
         )
         return not code
 
-    async def _within_limit(self, running: Awaitable[int], subject: str) -> int:
-        limit = self._time_limit
-        warning = asyncio.create_task(warn_before(limit, subject, self._notify)) if limit else None
-        try:
-            async with asyncio.timeout(limit):
-                return await running
-        except TimeoutError:
-            self._notify(f"{subject} was ended at its time limit")
-            return TIME_LIMIT_EXIT_CODE
-        finally:
-            if warning:
-                warning.cancel()
+
+def _script_pipe() -> FileIO:
+    reading, writing = os.pipe()
+    with FileIO(writing, "w") as pipe:
+        pipe.write(LINE_SCRIPT.encode())
+    return FileIO(reading)

@@ -8,9 +8,7 @@ from dataclasses import replace
 from typing import Generic, TypeVar
 
 from syncd.cli.sharing import place_reporter
-from syncd.client.choice import (
-    EVERY_DEVICE,
-)
+from syncd.client.choice import EVERY_DEVICE
 from syncd.client.client import Client
 from syncd.errors import (
     DaemonLost,
@@ -303,12 +301,15 @@ class DevicePool(Generic[Item]):
 
     async def _serve(self, held: Claim, first: Item) -> None:
         try:
-            environment = await held.environment(self._client, self._checker, self._notify)
-        except DeviceLost as loss:
-            self._notify(loss.message)
+            environment = await held.environment(
+                self._client, self._options, self._checker, self._notify
+            )
+        except SyncdError as error:
             self._queue.appendleft(first)
-            if self._ours:
-                self._failure = loss
+            if isinstance(error, DeviceLost) and not self._ours:
+                self._notify(error.message)
+            else:
+                self._failure = error
                 self._stop_asking()
         else:
             await self._run_items(held, environment, first)

@@ -53,7 +53,8 @@ syncd_start=$(date +%s)
 syncd_code=$(
     trap : TERM
     export SYNCCTL_LINE=$syncd_task
-    (cd "$SLURM_SUBMIT_DIR" && exec bash -c {script} bash "$syncd_line") 9>&1 >>"$syncd_log" 2>&1
+    printf %s {script} |
+        (cd "$SLURM_SUBMIT_DIR" && exec bash -s -- "$syncd_line") 9>&1 >>"$syncd_log" 2>&1
     echo $?
 )
 while grep -qszxF "SYNCCTL_LINE=$syncd_task" /proc/[0-9]*/environ; do sleep 1; done

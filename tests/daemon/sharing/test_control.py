@@ -163,7 +163,7 @@ async def test_a_time_limit_warns_and_ends_all_that_the_command_started(
     assert holder.until - holder.since == pytest.approx(2)
     _, said = await process.communicate()
     assert process.returncode == 124
-    assert said.index(b"reaches its time limit in") < said.index(b"ending the command")
+    assert said.index(b"reaches its time limit in") < said.index(b"was ended at its time limit")
     status = Path(f"/proc/{orphan}/status")
     assert not status.exists() or "zombie" in status.read_text()
     with await client.reserve("W"):

@@ -88,6 +88,12 @@ def test_a_line_that_only_changes_its_own_shell_is_refused(read, line):
     assert read(f"{line.partition('#')[0]}; ./train.sh")
 
 
+def test_a_subshell_that_ends_in_a_job_is_refused(read):
+    with pytest.raises(InvalidInput, match="line 1: a subshell ends in `&`"):
+        read("(cd exp && ./train.sh >log 2>&1 & ); true")
+    assert len(read("(cd exp && ./train.sh) &\necho '(a &)' \"(b &)\" \\&\\) # (c &)")) == 2
+
+
 def test_a_command_that_starts_like_a_setting_is_accepted(read):
     assert len(read("LR=0.5 ./train.sh\n./train.sh\nsetup\nset >variables\ncd x && make")) == 5
     assert len(read('eval "$(./next-job)"\neval "$JOB"\nexec ./train.sh >log\nexec >log ./a')) == 4

@@ -189,6 +189,24 @@ async def test_a_time_limit_ends_all_that_a_line_started(machine, start_run, tmp
     assert (result["exit_code"], sleeper.is_running()) == (124, False)
 
 
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize("what", [("--each", "jobs"), ("sh", "jobs")])
+async def test_a_time_limit_holds_without_syncctl(
+    machine, client, start_run, tmp_path, what, number
+):
+    (tmp_path / "job.sh").write_text("echo $$ > new; mv new pid; exec sleep 170")
+    (tmp_path / "jobs").write_text("env -i setsid --fork sh job.sh")
+    running = await start_run("--time-limit", "2", *what)
+    await until(lambda: asyncio.to_thread((tmp_path / "pid").exists))
+    running.send_signal(number)
+    sleeper = psutil.Process(int((tmp_path / "pid").read_text()))
+    await until(lambda: asyncio.to_thread(lambda: not sleeper.is_running()))
+    if number == signal.SIGSTOP:
+        running.send_signal(signal.SIGCONT)
+        assert b"was ended at its time limit" in (await running.communicate())[1]
+    await until_holders(client, [])
+
+
 async def test_a_command_that_outlives_a_killed_run_is_not_run_twice_at_once(
     machine, start_run, tmp_path
 ):
@@ -256,6 +274,15 @@ async def test_lines_run_in_bash_and_last_as_long_as_what_they_start(machine, sy
         "sh -c 'sleep 0.1; exit 3' &> run1.log": 3,
         "sh -c 'sleep 0.1; exit 4' & true": 4,
         "false &": 1,
+        "sh -c 'exit 5' & sleep 0.1": 5,
+        "sh -c 'exit 6' & sleep 0.1; sleep 0.1 &": 6,
+        "sh -c 'kill -KILL $$' & sleep 0.1": 137,
+        "false & wait $! || true": 0,
+        "(sh -c 'sleep 0.2; exit 7' & true); true": 7,
+        "echo 8 | while read n; do (sleep 0.2; exit $n) & done": 8,
+        "sh -c '(sleep 0.2; exit 9) &'": 9,
+        "(sleep 170 & sleep 0.1; kill $!)": 0,
+        "setsid --fork sh -c 'sleep 0.1; exit 1' 2>&1 && true": 0,
         "setsid --fork sh -c 'sleep 0.2; touch late'": 0,
         "test -e late": 0,
         "sleep 170 & sleep 0.1; kill $!": 0,

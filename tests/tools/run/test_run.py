@@ -14,14 +14,15 @@ SYNCCTL = PROGRAMS / "syncctl"
 UNTIL_A_LINE = ("--", "sh", "-c", "echo $$; read line; exit 42")
 
 
-async def test_a_script_needs_no_interpreter_line(machine, syncctl, tmp_path):
+@pytest.mark.parametrize("limit", [(), ("--time-limit", "1h")])
+async def test_a_script_needs_no_interpreter_line(machine, syncctl, tmp_path, limit):
     program = tmp_path / "my job"
     program.write_text('echo "$1"; exit 42\n')
     program.chmod(0o755)
-    ran = await syncctl("run", "--", program, "a $b", check=False)
+    ran = await syncctl("run", *limit, "--", program, "a $b", check=False)
     assert (ran.code, ran.out) == (42, "a $b\n")
     program.write_bytes(b"\x7fELF" + bytes(60))
-    assert (await syncctl("run", "--", program, check=False)).code == 126
+    assert (await syncctl("run", *limit, "--", program, check=False)).code == 126
 
 
 async def test_the_command_sees_only_the_best_free_device(machine, client, syncctl):

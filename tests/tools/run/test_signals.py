@@ -1,5 +1,6 @@
 """A command under `syncctl run` gets its signals and its terminal as it does alone."""
 
+import asyncio
 import json
 import os
 import signal
@@ -25,9 +26,14 @@ while (number := signal.sigwait(wanted)) != signal.SIGRTMAX:
 """
 
 
+# With a time limit, the command is its keeper's child.
+with_and_without_limit = pytest.mark.parametrize("limit", ["", "--time-limit=1h"])
+
+
+@with_and_without_limit
 @pytest.mark.parametrize("wrapper", [(), ("setsid",)])
-async def test_each_signal_arrives_once(machine, start_run, wrapper):
-    running = await start_run("--", *wrapper, sys.executable, "-c", REPORTER)
+async def test_each_signal_arrives_once(machine, start_run, wrapper, limit):
+    running = await start_run(*limit.split(), "--", *wrapper, sys.executable, "-c", REPORTER)
     await running.stdout.readline()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGRTMIN):
         for send in (os.killpg, os.kill):
@@ -92,17 +98,17 @@ async def terminal(machine, bus, tmp_path):
             os.close(ours)
 
 
-async def test_keys_and_job_control(terminal):
-    terminal.type("syncctl run -- python reporter.py\n")
+@with_and_without_limit
+async def test_keys_and_job_control(terminal, limit):
+    terminal.type(f"syncctl run {limit} -- python reporter.py\n")
     await terminal.expect("ready")
     (job,) = terminal.shell.children()
     terminal.type("\x03")
     await terminal.expect("got 2")
     terminal.type("\x1a")
     await terminal.expect("Stopped")
-    assert [each.status() for each in job.children() if "reporter.py" in each.cmdline()] == [
-        "stopped"
-    ]
+    below = job.children(recursive=True)
+    assert [each.status() for each in below if each.cmdline()[1:] == ["reporter.py"]] == ["stopped"]
     terminal.type("bg; kill %1\n")
     assert "got" not in await terminal.expect("got 15")
     terminal.type("fg; echo code=$?.\n")
@@ -118,13 +124,14 @@ async def test_a_command_that_suspends_itself_gives_the_terminal_back(terminal):
     await terminal.expect("code=42.")
 
 
-async def test_a_command_that_leaves_the_process_group_has_the_terminal(terminal):
+@with_and_without_limit
+async def test_a_command_that_leaves_the_process_group_has_the_terminal(terminal, limit):
     reader = "timeout 1h sh -c 'while read word; do echo $word-read; done'"
-    terminal.type(f"for n in 1 2; do syncctl run -- {reader}; done\nfirst\n")
+    terminal.type(f"for n in 1 2; do syncctl run {limit} -- {reader}; done\nfirst\n")
     await terminal.expect("first-read")
     terminal.type("\x03")
     await terminal.expect("prompt>")
-    terminal.type(f"syncctl run -- {reader}\nsecond\n")
+    terminal.type(f"syncctl run {limit} -- {reader}\nsecond\n")
     assert "syncctl:" not in await terminal.expect("second-read")
     terminal.type("\x1a")
     await terminal.expect("Stopped")
@@ -176,6 +183,14 @@ async def test_a_time_limit_covers_what_the_command_leaves_running(machine, sync
     script = "setsid sleep 170 >/dev/null 2>&1 & echo $!"
     result = await syncctl("run", "--time-limit", "1", "sh", "-c", script, check=False)
     assert (result.code, psutil.pid_exists(int(result.out))) == (124, False)
+
+
+async def test_a_time_limit_outlasts_the_killing_of_the_shells_job(terminal):
+    terminal.type("syncctl run --time-limit 2 setsid sh -c 'echo =$$=$?; exec sleep 170' &\n")
+    sleeper = psutil.Process(int((await terminal.expect("=0")).rpartition("=")[2]))
+    terminal.type("kill -9 %1\n")
+    await terminal.expect("Killed")
+    await until(lambda: asyncio.to_thread(lambda: not sleeper.is_running()))
 
 
 @pytest.mark.parametrize(("command", "code"), [("1h true", 0), ("0.2 sleep 170", 124)])

@@ -142,6 +142,38 @@ async def test_the_vendors_view_of_a_card_is_chosen(drivers, start, client, monk
         await names(client, devices="gfx 0")
 
 
+async def test_a_card_that_cannot_be_hidden_must_be_held_too(drivers, start, syncctl, tmp_path):
+    drivers.add("deaf", devices=[gpu(), gpu()])
+    await start()
+    (tmp_path / "jobs").write_text("echo x >>ran\n" * 3)
+    one, each = ("sh", "-c", "echo x >>ran"), ("--each", "jobs")
+    for what in (one, each):
+        refused = await syncctl("run", *what, cwd=tmp_path, check=False)
+        assert (refused.code, "Fake cannot hide dev" in refused.err) == (1, True)
+    assert not (tmp_path / "ran").exists()
+    choice, per_line = (words.split() for words in refused.err.split("`")[1::2])
+    assert (await syncctl("run", *choice, *one, cwd=tmp_path)).err == ""
+    await syncctl("run", *choice, *per_line, *each, cwd=tmp_path)
+    inner = (PROGRAMS / "syncctl", "run", "-d", "1")
+    await syncctl("run", *choice, *inner, *one, cwd=tmp_path)
+    allowed = await syncctl("run", "--allow-visible", *one, cwd=tmp_path)
+    assert "cannot be narrowed" in allowed.err
+    assert (tmp_path / "ran").read_text() == "x\n" * 6
+
+
+async def test_a_check_that_fails_does_not_count_as_hiding(drivers, start, syncctl):
+    fake = drivers.add("deaf", devices=[gpu(), gpu()])
+    await start()
+    fake.set_fault("abort")
+    assert (await syncctl("run", "-d", "0", "true", check=False)).code
+
+
+async def test_a_processor_that_cannot_be_hidden_stops_nothing(drivers, start, syncctl):
+    drivers.add("deaf", devices=[gpu(), gpu("Processor", type=CPU)])
+    await start()
+    assert "will also see 1 other device" in (await syncctl("run", "true")).err
+
+
 async def test_an_emulator_comes_after_the_processor(drivers, start, client):
     emulator = "Intel(R) FPGA Emulation Device"
     drivers.add("intel", devices=[gpu(emulator, type=8), gpu("Processor", type=CPU)])

@@ -6,18 +6,18 @@ import os
 import psutil
 import pytest
 
+from syncd.util.keeper import Keeper
 from syncd.util.processes import CommandNotFound
-from syncd.util.supervising import run_to_the_end
 
 
 async def test_a_missing_program_is_reported():
     with pytest.raises(CommandNotFound):
-        await run_to_the_end(["no-such-program"], env=os.environ)
+        await Keeper(["no-such-program"], os.environ).run()
 
 
 @pytest.mark.parametrize("turns", range(1, 8))
 async def test_cancelling_during_the_start_leaves_nothing_running(tmp_path, turns):
-    running = asyncio.create_task(run_to_the_end(["sleep", "170"], env=os.environ, cwd=tmp_path))
+    running = asyncio.create_task(Keeper(["sleep", "170"], os.environ).run(cwd=tmp_path))
     for _ in range(turns):
         await asyncio.sleep(0)
     running.cancel()
