@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from syncd.errors import InvalidInput
 from syncd.handheld.relative_paths import Excludes
 from syncd.tools.sync import formats
+from syncd.tools.sync.deletions import KeptCopies
 from syncd.tools.sync.folder import Place
 from syncd.tools.sync.pairing import MAX_PAIRS, Marker, RunCounts
 from syncd.tools.sync.state import State
@@ -63,6 +64,14 @@ async def test_a_pair_with_run_counts_is_still_known(pair, sync_state, whole):
     assert ("Jobs/Straße é.csv" in pair.both()) != whole
 
 
+async def test_shared_deletions_of_version_1_still_hold(pair, sync_state):
+    install(pair, sync_state, SAMPLES)
+    shutil.rmtree(sync_state)
+    name = f".syncd-deleted-{formats.fingerprint(formats.load(SAMPLES / 'marker.json', Marker).id)}"
+    shutil.copy(SAMPLES.with_name("sync-deleted-1.json"), pair.here / name)
+    assert (await pair.sync()).changes == []
+
+
 def test_the_largest_run_counts_can_be_read_back():
     counts = RunCounts(version=1)
     for number in range(MAX_PAIRS + 5):
@@ -85,7 +94,7 @@ def test_a_version_1_trash_opens(tmp_path, sync_state):
     assert (file.side, file.path, file.file.read_text()) == ("handheld", "notes.txt", "old\n")
 
 
-@pytest.mark.parametrize("model", [Marker, Place, RunCounts])
+@pytest.mark.parametrize("model", [KeptCopies, Marker, Place, RunCounts])
 def test_a_newer_version_is_refused(model):
     with pytest.raises(NewerFormat, match="sample has format version 2"):
         formats.decode(b'{"version": 2, "id": []}', model, "sample")

@@ -25,3 +25,16 @@ async def pair(request, tmp_path, sync_state):
         generation = request.getfixturevalue("generation")
     async with pair_in(tmp_path, generation, storage_card=2**30) as made:
         yield made
+
+
+@pytest.fixture
+def second_user(pair, tmp_path, monkeypatch):
+    """The same two folders, synced with another state folder."""
+
+    class SecondUser(type(pair)):
+        async def sync(self, **options):
+            with monkeypatch.context() as patch:
+                patch.setenv("XDG_STATE_HOME", str(tmp_path / "second-state"))
+                return await super().sync(**options)
+
+    return SecondUser(pair.unit, pair.here)

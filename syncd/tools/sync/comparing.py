@@ -1,6 +1,6 @@
 """Reads the files that size and mtime cannot decide, so that the planner has their digests."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from syncd.handheld import listing
@@ -84,14 +84,16 @@ class Comparison:
     remote: RemoteFolder
     tally: Tally
 
-    async def run(self, handheld: Handheld, checksum: bool) -> None:
+    async def run(
+        self, handheld: Handheld, checksum: bool, also: Iterable[tuple[Side, str]]
+    ) -> None:
         """Put digests into the trees. A file that cannot be read becomes an obstacle."""
         if not checksum:
             entries = self.trees[Side.HANDHELD].entries
             for key, digest in digests_in_renamed_folders(self.trees, self.records).items():
                 entries[key] = entries[key]._replace(digest=digest)
         wanted: dict[Side, list[str]] = {side: [] for side in Side}
-        for side, key in files_to_read(self.trees, self.records, checksum):
+        for side, key in dict.fromkeys([*files_to_read(self.trees, self.records, checksum), *also]):
             wanted[side].append(key)
             self.tally.expect(self.trees[side].entries[key].size)
         for key in wanted[Side.LOCAL]:

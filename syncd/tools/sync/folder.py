@@ -140,6 +140,7 @@ class _Run:
                 report.notes[:] = list(dict.fromkeys(report.notes))
             if not self._options.dry_run:
                 pairing.state.add_seen_open(set(map(key_of, self._tally.seen_open)))
+                await pairing.share_deletions()
 
     async def _sync(self, pairing: Pairing) -> bool:
         """Scan, plan and act. Return True if a local file changed just before it was written."""
@@ -190,10 +191,13 @@ class _Run:
         records, state, options = pairing.records, pairing.state, self._options
         if pairing.doubted:
             records = without_deletions(records, trees, pairing.doubted)
-        if restored := self._restored(trees, records, state.last_used):
+        if restored := self._restored(trees, records):
             records = {key: record for key, record in records.items() if key not in restored}
         comparison = Comparison(trees, records, self._local, self._remote, self._tally)
-        await comparison.run(self._handheld, options.checksum)
+        maybe_kept = pairing.deletions.candidates(trees, records)
+        await comparison.run(self._handheld, options.checksum, maybe_kept)
+        if kept := pairing.deletions.as_records(trees, records):
+            records = {**records, **kept}
         plan = await asyncio.to_thread(
             make_plan,
             trees,
@@ -205,28 +209,25 @@ class _Run:
         )
         if records is not state.records:
             forgotten = dict.fromkeys(state.records.keys() - records.keys())
-            inherited = {key: records[key] for key in records.keys() - state.records.keys()}
+            inherited = {key: one for key, one in records.items() if one != state.records.get(key)}
             plan.records = {**forgotten, **inherited, **plan.records}
         return trees, plan
 
-    def _restored(self, trees: Trees, records: Records, last_run: float) -> set[str]:
-        """Files that came back from the trash before this pair saw them go. They count as new."""
-        deleted_there = {
-            (key, entry.size, entry.modified)
+    def _restored(self, trees: Trees, records: Records) -> set[str]:
+        """Files that were trashed after they were recorded, and are back. They count as new."""
+        touched = {
+            key: (entry.size, entry.modified)
             for key, entry in trees[Side.LOCAL].entries.items()
             if key in records and key not in trees[Side.HANDHELD].entries
             if not (entry.is_folder or records[key].still_matches(Side.LOCAL, entry))
         }
-        trashed = self._remote.trash.files() if deleted_there else []
-        restored = set()
-        for one in trashed:
-            key = key_of(one.path)
-            if (key, one.size, one.file.stat().st_mtime) not in deleted_there:
-                continue
-            # A record without times cannot show that the file was replaced, so the trash must.
-            if records[key].local_times or one.trashed_at.timestamp() > last_run:
-                restored.add(key)
-        return restored
+        trashed = self._remote.trash.files() if touched else []
+        return {
+            key
+            for key, status in ((key_of(one.path), one.file.stat()) for one in trashed)
+            if touched.get(key) == (status.st_size, status.st_mtime)
+            and status.st_ctime_ns > records[key].local_ctime_ns
+        }
 
     def _review(self, plan: Plan, trees: Trees) -> None:
         self._report.failures += plan.failures

@@ -37,17 +37,17 @@ def decode(data: bytes, model: type[Document], subject: object) -> Document | No
         return None
 
 
-def load(path: Path, model: type[Document]) -> Document | None:
+def load(path: Path, model: type[Document], limit: int = MAX_BYTES) -> Document | None:
     try:
         with path.open("rb") as file:
-            return decode(file.read(MAX_BYTES), model, path)
+            return decode(file.read(limit), model, path)
     except (FileNotFoundError, NotADirectoryError):
         return None
 
 
 def save(path: Path, document: SmallFile) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    # Several users may sync one folder, and these files hold only ids and counts.
+    # Several users may sync one folder, and these files hold only ids, counts and hashes.
     write_atomically(path, document.encode(), 0o644)
 
 

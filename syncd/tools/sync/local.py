@@ -26,6 +26,7 @@ from syncd.tools.sync.trash import Trash
 from syncd.util.durable import flush_folder
 
 _CHUNK_BYTES = 2**20
+_FAT_RESOLUTION_NS = 10**7
 _READ_BITS = stat.S_IRGRP | stat.S_IROTH
 
 
@@ -34,6 +35,10 @@ def local_entry(path: str, status: os.stat_result) -> Entry:
         return Entry(path, is_folder=True)
     # The ctime shows an edit even if the mtime was put back.
     times = f"{status.st_mtime_ns}:{status.st_ctime_ns}"
+    # Files that were written together share both times, and renaming their folders changes
+    # neither. A disk with coarse times, such as FAT, may have no lasting inodes.
+    if status.st_ctime_ns % _FAT_RESOLUTION_NS:
+        times += f":{status.st_ino}"
     return Entry(path, False, status.st_size, status.st_mtime, times)
 
 

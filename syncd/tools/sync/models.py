@@ -1,5 +1,6 @@
 """The terms of a sync: its errors, options and report, and what it knows of each side's files."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -237,7 +238,7 @@ class Entry(NamedTuple):
     is_folder: bool = False
     size: int = 0
     modified: float | None = None
-    # The mtime, and on this machine the ctime, as text. Never compare it across the two sides.
+    # The mtime, and on this machine the ctime and inode. Never compare it across the two sides.
     times: str = ""
     digest: bytes | None = None
     read_only: bool = False
@@ -279,7 +280,7 @@ class Tree:
 
 
 class LastSynced(NamedTuple):
-    """A path as it was when both sides last agreed. Times that cannot be trusted are None."""
+    """A path as it was when both sides last agreed. Untrusted times match no entry's."""
 
     name: str
     is_folder: bool = False
@@ -294,6 +295,12 @@ class LastSynced(NamedTuple):
 
     def times_on(self, side: Side) -> str | None:
         return self.local_times if side is Side.LOCAL else self.handheld_times
+
+    @property
+    def local_ctime_ns(self) -> int:
+        """0 if it is not known."""
+        found = re.match(r"[^:]*:([0-9]+)", self.local_times or "")
+        return int(found[1]) if found else 0
 
     def is_deleted(self, side: Side) -> bool:
         return self.times_on(side) == DELETED
@@ -314,7 +321,9 @@ Records = Mapping[str, LastSynced]
 
 
 def record_of(name: str, local: Entry, handheld: Entry, digest: bytes | None) -> LastSynced:
-    return LastSynced(name, False, local.size, digest, local.trusted_times, handheld.trusted_times)
+    # Even an untrusted ctime tells when the file was put there.
+    local_times = local.trusted_times or f"{local.times}:unsettled"
+    return LastSynced(name, False, local.size, digest, local_times, handheld.trusted_times)
 
 
 def digest_known(side: Side, entry: Entry, record: LastSynced | None) -> bytes | None:

@@ -23,6 +23,7 @@ from syncd.handheld.status import FolderMissing
 from syncd.handheld.temporary_names import OWN_PREFIX
 from syncd.handheld.writing import write_in_place
 from syncd.tools.sync import formats
+from syncd.tools.sync.deletions import SharedDeletions
 from syncd.tools.sync.formats import exclusively, waiting_for
 from syncd.tools.sync.models import LastSynced, Side, SyncReport, failure_of
 from syncd.tools.sync.state import State, expire_states, find_state, state_file
@@ -157,6 +158,7 @@ class Pairing:
         self.state = State(None)
         self.records: Mapping[str, LastSynced] = {}
         self.doubted: set[Side] = set()
+        self.deletions = SharedDeletions(local, "", {})
         self._files = files
         self._local = local
         self._remote = remote
@@ -219,6 +221,12 @@ class Pairing:
     def trust_state(self) -> None:
         """After a pass over the folders, the state is up to date, whatever was doubted before."""
         self.records, self.doubted = self.state.records, set()
+
+    async def share_deletions(self) -> None:
+        if self._remote_marker:
+            async with waiting_for(self._local / LOCAL_MARKER):
+                if self._current_local_marker():
+                    await asyncio.to_thread(self.deletions.update, self.state.records)
 
     async def count_locally(self) -> None:
         """Count this run in the local folder, unless the disk is read-only or full."""
@@ -333,9 +341,9 @@ class Pairing:
             path = state_file(self._remote_marker.id, self._local_marker.id, self._local)
             self.state = await open_state(path, f"{self._local} and {self._remote}", self._held)
             self.records = self.state.records
-            if not self._report.dry_run:
-                with suppress(OSError):
-                    os.utime(path)
+            self.deletions = SharedDeletions(self._local, self._remote_marker.id, self.records)
+            with suppress(OSError):
+                os.utime(path)
 
 
 async def force_merge(files: Files, paths: Iterable[str]) -> list[str]:

@@ -97,9 +97,7 @@ class State:
         self._path = path
         self.stored = False
         self._database: sqlite3.Connection | None = None
-        self.last_used = 0.0
         if path and path.exists():
-            self.last_used = path.stat().st_mtime
             with self._explained():
                 self.stored = self._load(path)
             self.damaged = not self.stored

@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 
@@ -110,3 +111,24 @@ async def test_a_local_edit_that_hides_its_time_is_seen(pair):
         edit_unseen(pair.here / "a", "9")
     await pair.sync()
     assert pair.both() == FILES | {"a": "9"}
+
+
+async def test_swapped_local_folders_are_seen_though_their_files_have_equal_times(pair):
+    for _ in range(100):
+        write(pair.here, {"a": None, "b": None})
+        for name, data in {"a/x": b"1", "b/x": b"2"}.items():
+            # `open` would call stat, after which some kernels give each write its own ctime.
+            descriptor = os.open(pair.here / name, os.O_WRONLY | os.O_CREAT)
+            os.write(descriptor, data)
+            os.utime(descriptor, (10**9, 10**9))
+            os.close(descriptor)
+        if len({(pair.here / name).stat().st_ctime_ns for name in ("a/x", "b/x")}) == 1:
+            break
+        shutil.rmtree(pair.here)
+    else:
+        pytest.skip("this kernel gives each write its own ctime")
+    await pair.sync()
+    for old, new in ("at", "ba", "tb"):
+        (pair.here / old).rename(pair.here / new)
+    await pair.sync()
+    assert pair.both() == {"a/x": "2", "b/x": "1"}

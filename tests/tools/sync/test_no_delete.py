@@ -102,3 +102,39 @@ async def test_a_wiped_handheld_is_refilled(pair, mode):
     shutil.rmtree(pair.there)
     await pair.sync(mode=mode, no_delete=True)
     assert pair.both() == {"a": "1", "b": "22"}
+
+
+@pytest.mark.parametrize("runner", ["a new user", "a user who missed them", "a lost state"])
+async def test_a_pair_with_no_record_brings_back_no_deleted_file(
+    pair, second_user, sync_state, mode, runner
+):
+    await pair.start_with({"c": "0"})
+    if runner == "a user who missed them":
+        await second_user.sync()
+    await pair.start_with({"a": "1", "d/b": "2", "edited": "3"})
+    for name in ("a", "edited"):
+        (pair.here / name).unlink()
+    shutil.rmtree(pair.there / "d")
+    await pair.sync(mode=mode, no_delete=True)
+    write(pair.there, {"edited": "4", "new": "5"})
+    if runner == "a lost state":
+        shutil.rmtree(sync_state)
+    first = pair if runner == "a lost state" else second_user
+    changes = (await first.sync(mode=mode, no_delete=True, dry_run=True)).changes
+    assert [change.path for change in changes] == ["edited", "new"]
+    for each in (first, first, pair):
+        assert (await each.sync(mode=mode, no_delete=True)).ok
+        both = {"c": "0", "edited": "4", "new": "5"}
+        assert (tree(pair.here), tree(pair.there)) == (both | {"d/b": "2"}, both | {"a": "1"})
+
+
+async def test_a_deletion_is_forgotten_with_the_kept_copy(pair, second_user, mode):
+    await pair.start_with({"a": "1"})
+    (pair.here / "a").unlink()
+    await pair.sync(mode=mode, no_delete=True)
+    (pair.there / "a").unlink()
+    await pair.sync(mode=mode, no_delete=True)
+    assert pair.leftovers() == []
+    write(pair.there, {"a": "1"})
+    await second_user.sync(mode=mode, no_delete=True)
+    assert pair.both() == {"a": "1"}

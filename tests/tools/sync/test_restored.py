@@ -18,16 +18,10 @@ def put_back(copy, folder, over=False):
 
 
 @pytest.fixture
-def second_pc(pair, tmp_path, monkeypatch):
+def second_pc(second_user, tmp_path):
     """The same handheld folder, synced with another local folder and state folder."""
-
-    class SecondPc(Pair):
-        async def sync(self, **options):
-            with monkeypatch.context() as patch:
-                patch.setenv("XDG_STATE_HOME", str(tmp_path / "second-state"))
-                return await super().sync(**options)
-
-    return SecondPc(pair.unit, tmp_path / "second-local")
+    second_user.here = tmp_path / "second-local"
+    return second_user
 
 
 async def keep_busy(pair):
@@ -166,3 +160,19 @@ async def test_a_restored_backup_replaces_no_newer_work(pair, second_pc, tmp_pat
         assert "merging" in (await each.sync()).notes[0]
         assert {"2", "newer"} <= set(each.both().values())
         assert "newer" not in [text for *_, text in each.trashed()]
+
+
+@pytest.mark.parametrize("side", ["here", "there"])
+@pytest.mark.parametrize("replaced", ["the folder", "its files, after the advice"])
+async def test_a_copy_without_sync_s_own_files_undoes_no_later_work(pair, side, replaced):
+    await pair.start_with(FILES)
+    write(pair.here, {"a": "later", "new": "3"})
+    await pair.sync()
+    if replaced == "the folder":
+        shutil.rmtree(getattr(pair, side))
+    else:
+        (getattr(pair, side) / "new").unlink()
+        (pair.here / ".syncd-runs").unlink()
+    write(getattr(pair, side), FILES)
+    assert "deleting nothing" in (await pair.sync()).notes[0]
+    assert sorted(pair.both().values()) == ["1", "2", "3", "later"]

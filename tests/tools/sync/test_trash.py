@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from syncd.errors import InvalidInput, SyncdError
+from syncd.errors import DeviceLost, InvalidInput, SyncdError
 from syncd.tools.sync.models import Side
 from syncd.tools.sync.trash import Trash
 from syncd.tools.trash.commands import choose
@@ -266,3 +266,32 @@ async def test_an_earlier_trashing_does_not_undo_a_later_deletion(tmp_path):
             pair.unit.path(f"{REMOTE}/a").unlink()
             await pair.sync()
             assert tree(pair.here) == {"kept": "0"}
+
+
+@pytest.mark.parametrize("fresh", [True, False])
+@pytest.mark.parametrize("between", ["nothing", "a dry run", "a run that dies"])
+async def test_a_restored_file_stays_for_a_pair_that_never_saw_it_go(
+    pair, second_user, fresh, between
+):
+    # Ahead of the clock, so that it is still fresh however slow this machine is.
+    write(pair.here, {"a": "1", "b": "2"}, mtime=time.time() + 30 if fresh else None)
+    await pair.sync()
+    await second_user.sync()
+    (pair.there / "a").unlink()
+    await second_user.sync()
+    if between == "a dry run":
+        await pair.sync(dry_run=True)
+    elif between == "a run that dies":
+        pair.unit.faults.drop(call="FindAllFiles", path="Survey/*")
+        with pytest.raises(DeviceLost):
+            await pair.sync()
+    choose(pair.here, ["a"], None)[0].restore()
+    (pair.there / "b").unlink()
+    for dry_run in (True, False):
+        changes = (await pair.sync(dry_run=dry_run)).changes
+        assert sorted((one.path, one.action) for one in changes) == [("a", "copy"), ("b", "delete")]
+    assert pair.both() == {"a": "1"}
+    (pair.here / "a").chmod(0o600)
+    (pair.there / "a").unlink()
+    await pair.sync()
+    assert pair.both() == {}
