@@ -37,6 +37,7 @@ def with_record_option(command: AsyncCommand) -> AsyncCommand:
         if record is None:
             await command(**given)
             return
+        record = record.absolute()  # libfuse changes the current folder.
         with recording(record) as recorder:
             try:
                 await command(**given)

@@ -12,6 +12,7 @@ _GUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 PSEUDONYM = re.compile(rf"(?:user|host|mail|link|Handheld)-[0-9a-f]{{6}}|{_GUID}")
 
 _FIRST_HUMAN_UID = 1000
+_NAMES_OF_NO_ONE = {"", "root", "nobody", "syncd"}
 _IDS = re.compile(rf"(?P<guid>{_GUID})|(?P<mail>(?<![\w.+-])[\w.+-]+@[\w-]+\.[a-z.]+)", re.I)
 _MORE_IDS = re.compile(
     f"{_IDS.pattern}|"
@@ -36,7 +37,7 @@ class Pseudonyms:
         self._pattern = re.compile("(?!)")
         users = [os.environ.get(name, "") for name in ("USER", "LOGNAME", "SUDO_USER")]
         for user in pwd.getpwall():
-            if user.pw_uid >= _FIRST_HUMAN_UID:
+            if user.pw_uid >= _FIRST_HUMAN_UID or user.pw_uid == os.getuid():
                 users += [user.pw_name, user.pw_gecos.partition(",")[0]]
         self._known |= {name: self.of(name, "user") for name in users}
         for host in (socket.gethostname(), socket.gethostname().partition(".")[0]):
@@ -54,7 +55,7 @@ class Pseudonyms:
     def hide(self, value: str, kind: str) -> str:
         """Replace this value wherever it comes up later, and return its pseudonym."""
         pseudonym = self._known.setdefault(value, self.of(value, kind))
-        words = self._known.keys() - {"", "root", "nobody"}
+        words = self._known.keys() - _NAMES_OF_NO_ONE
         self._words = sorted(words, key=len, reverse=True)
         choices = "|".join(f"({re.escape(word)})" for word in self._words) or "(?!)"
         # An existing pseudonym matches too, so that no part of it is replaced again.

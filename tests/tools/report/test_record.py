@@ -175,3 +175,12 @@ async def test_a_temporary_name_in_a_reply_is_that_of_the_replay(dock, syncctl, 
     await syncctl("clock", "--record", tmp_path / "record.zip")
     again, lacked = await replayed(tmp_path / "record.zip", "clock")
     assert (again.code, lacked) == (0, [])
+
+
+async def test_a_mount_saves_its_record_in_the_folder_where_it_began(dock, mounts):
+    await dock()
+    await mounts.start("--record", "mount.zip")
+    await mounts.sh('echo text > "$M/Temp/note"; fusermount3 -u "$M"')
+    assert await mounts.ended() == 0
+    exchanges = read_report(mounts.home / "mount.zip").handhelds[0].exchanges
+    assert "WriteFile" in [each.call for each in exchanges]

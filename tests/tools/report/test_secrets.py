@@ -11,6 +11,7 @@ from syncd.models import Generation
 from syncd.simulator import redaction
 from syncd.simulator.pseudonyms import Pseudonyms
 from syncd.simulator.redaction import kept_arguments, kept_reply, read_reply
+from syncd.simulator.reports import read_report
 from syncd.wince import handshake
 from syncd.wince.databases import Database, Property, Record, ValueType
 from syncd.wince.rapi import calls
@@ -118,3 +119,17 @@ def test_a_message_loses_what_is_private(message, private, monkeypatch):
 def test_a_message_keeps_what_a_maintainer_needs():
     message = "/usr/lib/libcuda.so.550.54.15: 0000:06:00.0 did not answer 169.254.2.2 over TCP/IP"
     assert Pseudonyms().in_message(message) == message
+
+
+async def test_findings_and_problems_name_no_folder_or_other_handheld(
+    start_daemon, dock_at, syncctl, open_folder, tmp_path
+):
+    (vendors := open_folder / "Merger Plans").mkdir()
+    (vendors / "odd.icd").write_text(f"{vendors}/libmissing.so")
+    variables = {"OCL_ICD_VENDORS": str(vendors)}
+    daemon = await start_daemon(env=variables, accelerators=True)
+    await dock_at(daemon=daemon, name="Quentin_Blake")
+    chosen = await dock_at(daemon=daemon, name="Chosen_One")
+    await syncctl("report", "-d", chosen.info.path, file := tmp_path / "r.zip", env=variables)
+    assert read_report(file).problems[0].kind == "driver"
+    assert leaked(file, ["Merger Plans", str(open_folder), "Quentin_Blake", "Chosen_One"]) == []
