@@ -107,7 +107,9 @@ def test_a_bad_file_is_refused_with_the_cause(file, content, cause):
 async def test_the_command(dock, syncctl, file):
     assert "checked" in (await syncctl("provision", "-", "--dry-run", input=DOCUMENT)).err
     await dock(restricted=True)
-    assert 'value="Simulated"' in (await syncctl("provision", file, "--json")).json()["reply"]
+    applied = await syncctl("provision", file, "--json")
+    assert 'value="Simulated"' in applied.json()["reply"]
+    assert "Suspend the handheld" in applied.err
     file.write_text(DOCUMENT.replace("Software", "Security"))
     refused = await syncctl("provision", file, check=False)
     assert refused.code == 1 and r"Registry > HKLM\Security\Acme > Site" in refused.err

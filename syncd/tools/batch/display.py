@@ -223,7 +223,12 @@ async def notifications() -> AsyncIterator[OnChange]:
             lines += [*visit.warnings[:3], cradle]
             message = send(f"{visit.name} failed", lines, "dialog-error", _UNTIL_DISMISSED)
         elif visit.finished:
-            lines = ["The job is complete.", *visit.warnings[:3], *visit.reminders, cradle]
+            lines = [
+                f"The job is {visit.summary if visit.left else 'complete'}.",
+                *visit.warnings[:3],
+                *visit.reminders,
+                cradle,
+            ]
             message = send(f"{visit.name} is safe to unplug", lines, "pda", _USUAL_TIME)
         elif visit.waiting:
             message = send(f"{visit.name} is {visit.summary}", [cradle], "pda", _USUAL_TIME)

@@ -240,6 +240,8 @@ class SetValue(_RegistryStep):
 
 
 class Provision(FileStep):
+    reminder = FLUSH_ADVICE
+
     action: Literal["provision"] = Field(description="Apply provisioning XML or a .cpf file.")
     encoding: Encoding = None
     _document: str = PrivateAttr()

@@ -68,7 +68,9 @@ class Visit:
             ran = sum(step.ran for step in self.steps)
             if self.dry_run:
                 return f"{count_of(ran, 'step')} would run"
-            return "complete" if ran or self.left else "complete, nothing left to do"
+            if self.left:
+                return f"complete, but left {count_of(len(self.left), 'changed file')}"
+            return "complete" if ran else "complete, nothing left to do"
         failed = [step for step in self.steps if step.status is StepStatus.FAILED]
         causes = [f"{step.title}: {step.detail}" for step in failed]
         if all(step.detail != self.error.message for step in failed):

@@ -283,3 +283,5 @@ async def provision(
     print_result({"file": file, "reply": reply}, (reply or "").expandtabs(2).splitlines(), as_json)
     if not as_json:
         note(f"{file}: {'checked' if dry_run else 'applied'}")
+    if not dry_run:
+        note(FLUSH_ADVICE)
