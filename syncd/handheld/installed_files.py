@@ -1,17 +1,15 @@
 """A CAB beside a handheld: where its files go, whether they can, and whether they arrived."""
 
-import asyncio
 import re
-import threading
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Iterable
 from contextlib import suppress
-from dataclasses import replace
-from functools import lru_cache
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from syncd.errors import SyncdError
-from syncd.handheld import listing, local, names
+from syncd.handheld import listing, names
 from syncd.handheld.files import Files
 from syncd.handheld.listing import Entry
 from syncd.handheld.reading import RunningDigest, read_from
@@ -21,10 +19,13 @@ from syncd.handheld.status import is_card, read_volume
 from syncd.util.durable import user_state_folder
 from syncd.util.text import format_size
 from syncd.wince.rapi import calls
-from syncd.wince.setup_files import Manifest, PackedFile, read_manifest
+from syncd.wince.setup_files import USUAL_FOLDERS, Manifest, PackedFile
 from syncd.wince.win32 import Access, CallFailed, Disposition, Error, Share
 
-LARGEST_CAB_TO_UNPACK = 64 * 2**20
+BY_HAND = (
+    "To install it unchecked, `syncctl backup` the handheld, `syncctl push` the CAB, and"
+    " `syncctl launch wceload.exe` with its path."
+)
 # A file that the installer must not replace has this after its name while the installer runs.
 KEPT_SUFFIX = ".syncd-kept"
 
@@ -37,9 +38,7 @@ _SPECIAL_FOLDERS = {
     "%CE15%": 0x14,
     "%CE17%": 0xB,
 }
-_USUAL_FOLDERS = {"%CE1%": r"\Program Files", "%CE2%": r"\Windows"}
 _MACRO = re.compile(r"%(CE\d+|InstallDir)%", re.IGNORECASE)
-_UNPACKING = threading.Lock()
 
 
 class InstallFailed(SyncdError):
@@ -49,75 +48,78 @@ class InstallFailed(SyncdError):
 
 
 class InstallUnconfirmed(InstallFailed):
-    """The CAB cannot be read and listed nothing new, as after both an upgrade and a failure."""
+    """The installer ended, but the handheld does not show whether it did its work."""
 
-    default_advice = (
-        "If it upgrades a program, check the version on the handheld. A CAB of up to 64 MiB, with"
-        " MSZIP compression or none, can be confirmed."
-    )
+    default_advice = "Check the program's version on the handheld."
 
 
-async def manifest_of(cab: Path) -> Manifest:
-    """A batch needs one CAB's manifest for many handhelds, so it is unpacked only once."""
+@dataclass(frozen=True)
+class Located:
+    """A CAB's files at this handheld's paths, and those whose folder it does not reveal."""
 
-    def read() -> Manifest:
-        with _UNPACKING, local.explained(f"cannot read {cab}"):
-            status = cab.stat()
-            return _manifest_of(cab, status.st_size, status.st_ino, status.st_ctime_ns)
+    files: list[PackedFile]
+    unplaced: list[PackedFile]
 
-    return await asyncio.to_thread(read)
-
-
-@lru_cache(maxsize=32)
-def _manifest_of(cab: Path, size: int, _inode: int, _changed: int) -> Manifest:
-    return read_manifest(cab.read_bytes()) if size <= LARGEST_CAB_TO_UNPACK else Manifest()
+    @property
+    def kept_paths(self) -> list[str]:
+        return [file.path + KEPT_SUFFIX for file in self.files]
 
 
-async def locate(session: Session, manifest: Manifest) -> Manifest:
-    """The manifest with this handheld's paths. A file whose folder is unknown is left out."""
+async def locate(session: Session, manifest: Manifest) -> Located:
     default, home = manifest.install_dir, manifest.install_dir
-    if len(manifest.names) == 1:
+    for name in sorted(manifest.names):
         # The installer notes here the folder that its user chose, which may be on a card.
         with suppress(CallFailed):
-            key = rf"HKLM\Software\Apps\{min(manifest.names)}"
+            key = rf"HKLM\Software\Apps\{name}"
             chosen = (await Registry(session).get(key, "InstallDir")).content
             home = chosen if isinstance(chosen, str) and chosen else home
-    folders: dict[str, str | None] = {"%CE2%": _USUAL_FOLDERS["%CE2%"]}
-    files = []
-    for file in manifest.files:
-        top, _, rest = file.path.partition("\\")
-        if default and names.fold(file.path).startswith(names.fold(names.join(default, ""))):
-            top, rest = "%InstallDir%", file.path[len(default) :]
+    folders: dict[str, str | None] = {"%CE2%": USUAL_FOLDERS["%CE2%"]}
+
+    async def expand(path: str) -> str | None:
+        top, _, rest = path.partition("\\")
+        if default and names.fold(path).startswith(names.fold(names.join(default, ""))):
+            top, rest = "%InstallDir%", path[len(default) :]
         if home and top.upper() == "%INSTALLDIR%":
             top, _, rest = names.join(home, rest).partition("\\")
         if _MACRO.fullmatch(top):
             if (macro := top.upper()) not in folders:
                 folders[macro] = await _special_folder(session, macro)
-            top = folders[macro] or _USUAL_FOLDERS.get(macro, top)
-            file = file._replace(certain=file.certain and bool(folders[macro]))
-        if not _MACRO.search(path := names.join(top, rest)):
-            files.append(file._replace(path=names.remote_path(path)))
-    return replace(
-        manifest, files=files, whole=manifest.whole and len(files) == len(manifest.files)
-    )
+            top = folders[macro] or top
+        return None if _MACRO.search(path := names.join(top, rest)) else names.remote_path(path)
+
+    located = Located([], [])
+    for file in manifest.files:
+        paths = [path for each in (file.path, *file.readings) if (path := await expand(each))]
+        if file.readings:
+            # The right reading is the one that the handheld has.
+            found = await listing.stat_all(session, [*paths, *(p + KEPT_SUFFIX for p in paths)])
+            paths = [path.removesuffix(KEPT_SUFFIX) for path in found] or paths
+        if paths:
+            located.files.append(file._replace(path=paths[0]))
+        else:
+            located.unplaced.append(file)
+    return located
 
 
 async def _special_folder(session: Session, macro: str) -> str | None:
-    if macro not in _SPECIAL_FOLDERS:
-        return None
-    request = calls.GetSpecialFolderPath(_SPECIAL_FOLDERS[macro])
-    return await session.ask(request, f"cannot find the folder {macro}")
+    """The handheld's own answer, or else the usual folder if it has that."""
+    if macro in _SPECIAL_FOLDERS:
+        request = calls.GetSpecialFolderPath(_SPECIAL_FOLDERS[macro])
+        if folder := await session.ask(request, f"cannot find the folder {macro}"):
+            return folder
+    usual = USUAL_FOLDERS.get(macro)
+    return usual if usual and await listing.stat_all(session, [usual]) else None
 
 
 async def refuse_certain_failure(
-    session: Session, manifest: Manifest, cab_size: int, keep: Collection[str]
+    session: Session, located: Located, cab_size: int, keep: Collection[str]
 ) -> None:
     """The installer overwrites in place, so one that stops halfway leaves a broken program."""
-    paths = [file.path for file in manifest.files]
+    paths = [file.path for file in located.files]
     wanted = [*paths, *map(names.top_folder, paths), *(path + KEPT_SUFFIX for path in keep)]
     entries = await listing.stat_all(session, wanted)
     needed = Counter({names.ROOT: cab_size})
-    for file in manifest.files:
+    for file in located.files:
         old, top = entries.get(file.path), entries.get(names.top_folder(file.path))
         if file.path + KEPT_SUFFIX in entries:
             raise InstallFailed(
@@ -152,9 +154,9 @@ async def _is_in_use(session: Session, path: str) -> bool:
         return failure.code == Error.SHARING_VIOLATION
 
 
-async def save_data_files(files: Files, manifest: Manifest) -> tuple[Path, ...]:
+async def save_data_files(files: Files, located: Located) -> tuple[Path, ...]:
     """Copy to this machine the data files that the installer would change: they may hold work."""
-    data = {file.path: file for file in manifest.files if not file.is_executable}
+    data = {file.path: file for file in located.files if not file.is_executable}
     saved = []
     for path, entry in (await listing.stat_all(files.session, data)).items():
         sha256 = await sha256_of(files.session, entry)
@@ -170,8 +172,8 @@ async def save_copy(files: Files, entry: Entry, group: str, sha256: str) -> Path
     return folder / entry.name
 
 
-async def put_back_kept(files: Files, manifest: Manifest) -> None:
-    for path in await listing.stat_all(files.session, kept_paths(manifest)):
+async def put_back_kept(files: Files, located: Located) -> None:
+    for path in await listing.stat_all(files.session, located.kept_paths):
         target = path.removesuffix(KEPT_SUFFIX)
         # With the installer's copy gone, one call puts it back, so a drop cannot hide it.
         with suppress(CallFailed):
@@ -179,8 +181,35 @@ async def put_back_kept(files: Files, manifest: Manifest) -> None:
         await files.rename(path, target, overwrite=True)
 
 
-def kept_paths(manifest: Manifest) -> list[str]:
-    return [file.path + KEPT_SUFFIX for file in manifest.files]
+async def confirm(
+    session: Session, manifest: Manifest, absent: Collection[str], cab_name: str
+) -> None:
+    """Raise unless the handheld is as the CAB must leave it. It lacked the files at `absent`."""
+    located, registry = await locate(session, manifest), Registry(session)
+    entries = await listing.stat_all(session, [file.path for file in located.files])
+
+    def must_match(file: PackedFile) -> bool:
+        could_be_kept = file.path in entries and file.path not in absent
+        return file.certain or not (file.optional or could_be_kept)
+
+    compared = [file for file in located.files if must_match(file) or file.is_executable]
+    differing = await differing_files(compared, entries, partial(sha256_of, session))
+    faults = [text for file, text in differing.items() if must_match(file)]
+    faults += await registry.differences(manifest.values)
+    for key, name in manifest.other_values:
+        if await registry.find(key, name) is None:
+            faults.append(f'"{name}" in {key} is missing')
+    ended = f"the installer of {cab_name} ended, but"
+    if faults:
+        more = f" (and {len(faults) - 1} more)" if len(faults) > 1 else ""
+        raise InstallFailed(f"{ended} {faults[0]}{more}")
+    if located.unplaced:
+        path = located.unplaced[0].path
+        raise InstallUnconfirmed(f"unconfirmed: {ended} the folder of {path} is unknown")
+    # The CAB may let newer ones stay. If all have stayed, the installer may as well have failed.
+    executables = {file for file in located.files if file.is_executable}
+    if executables and executables <= differing.keys():
+        raise InstallUnconfirmed(f"unconfirmed: {ended} no executable is the CAB's")
 
 
 async def sha256_of(session: Session, entry: Entry) -> str:

@@ -6,28 +6,34 @@ No RAPI call waits for a process or reads its exit code, so we poll the list of 
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Collection,
+    Iterable,
+    Iterator,
+    Sequence,
+)
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 from subprocess import list2cmdline
+from tempfile import TemporaryDirectory
 from xml.etree import ElementTree
 
 from syncd.errors import InvalidInput, SyncdError, TimedOut
-from syncd.handheld import listing, local, names, temporary_names
+from syncd.handheld import listing, names, temporary_names
+from syncd.handheld.cabinets import MAX_UNPACKED_BYTES, check_cab, manifest_of
 from syncd.handheld.files import Files, NotFound
 from syncd.handheld.installed_files import (
+    BY_HAND,
     KEPT_SUFFIX,
-    LARGEST_CAB_TO_UNPACK,
-    InstallUnconfirmed,
-    differing_files,
+    confirm,
     locate,
-    manifest_of,
     put_back_kept,
     refuse_certain_failure,
     save_data_files,
-    sha256_of,
 )
 from syncd.handheld.installed_files import InstallFailed as InstallFailed
 from syncd.handheld.local import LocalPath, as_local_path
@@ -35,9 +41,9 @@ from syncd.handheld.registry import Registry, apply_document
 from syncd.handheld.report import OnProgress, ProgressCounter
 from syncd.handheld.session import Session
 from syncd.util.durations import as_seconds
+from syncd.util.text import format_size
 from syncd.wince.rapi import calls
 from syncd.wince.registry_values import KeyPath
-from syncd.wince.setup_files import CAB_SIGNATURE, Manifest, read_manifest
 from syncd.wince.win32 import MISSING, Attribute, CallFailed
 
 DEFAULT_TIMEOUT = 300.0
@@ -56,40 +62,17 @@ _CONFIRM = "It may be waiting for an answer on the handheld's screen."
 
 @dataclass(frozen=True)
 class Installation:
-    """`confirmed` is false if the CAB could not be compared with the handheld, or only in part.
-
-    `saved` has this machine's copies of the data files that differed from the CAB's.
-    """
+    """`saved` has this machine's copies of the data files that differed from the CAB's."""
 
     name: str
     reinstalled: bool
-    confirmed: bool
     saved: tuple[Path, ...] = ()
-
-    def summary(self) -> str:
-        if self.confirmed:
-            return f"installed {self.name}"
-        return f"unconfirmed: {self.name} is listed, but cannot be compared with its CAB"
 
 
 @dataclass(frozen=True)
 class InstalledProgram:
     name: str
     version: str | None
-
-
-def check_cab(path: Path) -> None:
-    """Refuse a file that cannot be read, or is no CAB."""
-    try:
-        with local.open_regular(path) as file:
-            signature = file.read(4)
-    except local.LocalError as error:
-        raise InvalidInput(error.message) from error
-    if signature != CAB_SIGNATURE:
-        raise InvalidInput(
-            f"{path} is not a CAB file",
-            "A desktop installer (.exe, .msi) has the handheld's CAB inside: unpack it first.",
-        )
 
 
 class Programs:
@@ -147,25 +130,14 @@ class Programs:
         """
         source, timeout = as_local_path("cab", cab), as_seconds("timeout", timeout)
         check_cab(source)
-        manifest = await manifest_of(source)
         progress = ProgressCounter(on_progress)
         progress.expect(source.stat().st_size)
-        async with self._staging(source.stem, timeout) as copy:
-            located = await locate(self._session, manifest)
-            await refuse_certain_failure(self._session, located, progress.total, keep or ())
-            saved = await save_data_files(self._files, located) if keep is None else ()
+
+        async def upload(copy: str) -> None:
             with progress.counting(source.name, progress.total) as on_data:
                 await self._files.upload(source, copy, on_data)
-            # After any other failure the installer may still run, so the next install puts back.
-            try:
-                for path in keep or ():
-                    await self._files.rename(path, path + KEPT_SUFFIX)
-                done = await self._install_copy(source.name, copy, manifest, timeout)
-            except (InstallFailed, CallFailed):
-                await put_back_kept(self._files, located)
-                raise
-            await put_back_kept(self._files, located)
-            return replace(done, saved=saved)
+
+        return await self._install(source, upload, timeout, keep)
 
     async def install_remote(self, cab: str, *, timeout: float = DEFAULT_TIMEOUT) -> Installation:
         """Install a CAB that is already on the handheld. The CAB is kept."""
@@ -174,20 +146,23 @@ class Programs:
             raise NotFound(f"{path}: no such file")
         if entry.is_folder or not entry.name.lower().endswith(".cab"):
             raise InvalidInput(f"{path} is not a CAB file")
-        manifest = Manifest()
-        if entry.size <= LARGEST_CAB_TO_UNPACK:
-            manifest = await asyncio.to_thread(read_manifest, await self._files.read_bytes(path))
-        async with self._staging(entry.name[: -len(".cab")], timeout) as copy:
-            located = await locate(self._session, manifest)
-            await refuse_certain_failure(self._session, located, entry.size, ())
-            saved = await save_data_files(self._files, located)
-            if entry.attributes & Attribute.READ_ONLY:
-                # CopyFile would keep the attribute, and the installer could not delete its copy.
-                await self._files.write_bytes(copy, await self._files.read_bytes(path))
-            else:
-                await self._session.call(calls.CopyFile(path, copy, False), f"cannot copy {path}")
-            done = await self._install_copy(entry.name, copy, manifest, timeout)
-            return replace(done, saved=saved)
+        if entry.size > MAX_UNPACKED_BYTES:
+            limit = format_size(MAX_UNPACKED_BYTES)
+            raise InstallFailed(f"{path} is larger than the limit of {limit}", BY_HAND)
+        with TemporaryDirectory() as folder:
+            source = Path(folder, names.to_local_name(_staged_name(entry.name[: -len(".cab")])))
+            await self._files.download(entry, source)
+
+            async def duplicate(copy: str) -> None:
+                if entry.attributes & Attribute.READ_ONLY:
+                    # CopyFile would keep the attribute, so the installer could not delete the copy.
+                    await self._files.upload(source, copy)
+                else:
+                    await self._session.call(
+                        calls.CopyFile(path, copy, False), f"cannot copy {path}"
+                    )
+
+            return await self._install(source, duplicate, timeout, None)
 
     async def remove(self, name: str, *, timeout: float = DEFAULT_TIMEOUT) -> str:
         """Remove a program named in any case, wait until it is gone, and return its listed name."""
@@ -216,13 +191,11 @@ class Programs:
             with temporary_names.claim(self._session, _STAGING) as ours:
                 if not ours:
                     continue
-                name = f"{stem[:100]}.cab"
-                name = "setup.cab" if names.remote_name_problem(name) else name
                 await self._files.mkdir(_STAGING, parents=True, exist_ok=True)
                 await self._empty_staging()
                 installer_is_waiting = False
                 try:
-                    yield names.join(_STAGING, name)
+                    yield names.join(_STAGING, _staged_name(stem))
                 except TimedOut:
                     installer_is_waiting = True
                     raise
@@ -240,21 +213,39 @@ class Programs:
                 with suppress(CallFailed):
                     await self._files.remove_file(entry.path)
 
-    async def _install_copy(
-        self, cab_name: str, copy: str, manifest: Manifest, timeout: float
+    async def _install(
+        self,
+        cab: Path,
+        stage: Callable[[str], Awaitable[None]],
+        timeout: float,
+        keep: Collection[str] | None,
     ) -> Installation:
         """An installer that fails says nothing, and the old version is then still listed."""
-        before = await self.installed()
-        name = await self._run_installer(cab_name, copy, manifest.names, before, timeout)
-        located = await locate(self._session, manifest)
-        files = [file for file in located.files if file.certain or file.is_executable]
-        entries = await listing.stat_all(self._session, [file.path for file in files])
-        differing = await differing_files(files, entries, partial(sha256_of, self._session))
-        faults = [text for file, text in differing.items() if file.certain]
-        if faults := faults + list(await self._registry.differences(located.values)):
-            more = f" (and {len(faults) - 1} more)" if len(faults) > 1 else ""
-            raise InstallFailed(f"the installer of {cab_name} ended, but {faults[0]}{more}")
-        return Installation(name, name in before, confirmed=located.whole and not differing)
+        session, manifest = self._session, await manifest_of(cab)
+        async with self._staging(cab.stem, timeout) as copy:
+            located, before = await locate(session, manifest), await self.installed()
+            at_risk = [file.path for file in located.unplaced if not file.is_executable]
+            if at_risk and _among(before, manifest.names):
+                raise InstallFailed(
+                    f"{at_risk[0]} may hold work but cannot be found, so nothing was changed",
+                    BY_HAND,
+                )
+            await refuse_certain_failure(session, located, cab.stat().st_size, keep or ())
+            saved = await save_data_files(self._files, located) if keep is None else ()
+            await stage(copy)
+            # After any other failure the installer may still run, so the next install puts back.
+            try:
+                for path in keep or ():
+                    await self._files.rename(path, path + KEPT_SUFFIX)
+                conditional = {file.path for file in located.files if not file.certain}
+                absent = conditional - (await listing.stat_all(session, conditional)).keys()
+                name = await self._run_installer(cab.name, copy, manifest.names, before, timeout)
+                await confirm(session, manifest, absent, cab.name)
+            except (InstallFailed, CallFailed):
+                await put_back_kept(self._files, located)
+                raise
+            await put_back_kept(self._files, located)
+            return Installation(name, name in before, saved)
 
     async def _run_installer(
         self, cab_name: str, copy: str, expected: frozenset[str], before: list[str], timeout: float
@@ -274,11 +265,6 @@ class Programs:
                 if name and elapsed >= min(first_sign + DELETION_LAG_SECONDS, timeout):
                     return name
                 if ended and elapsed >= min(first_sign + LISTING_LAG_SECONDS, timeout):
-                    if listed and not expected:
-                        raise InstallUnconfirmed(
-                            f"unconfirmed: the installer ended, but {cab_name} cannot be read,"
-                            " and no new program is listed"
-                        )
                     certain = len(expected) == 1
                     missing = f"{min(expected)} is not" if certain else "no new program is"
                     raise InstallFailed(f"the installer of {cab_name} ended, but {missing} listed")
@@ -303,6 +289,11 @@ class Programs:
     async def _is_marked_installed(self, name: str) -> bool:
         mark = await self._registry.find(_KNOWN.child(name), "Instl")
         return mark is not None and any(mark.data)
+
+
+def _staged_name(stem: str) -> str:
+    name = f"{stem[:60]}.cab"
+    return "setup.cab" if names.remote_name_problem(name) else name
 
 
 def _among(listed: list[str], wanted: Iterable[str]) -> str | None:

@@ -18,6 +18,7 @@ from syncd.simulator.registry import Registry
 from syncd.wince.registry_values import KeyPath, RegistryValue
 from syncd.wince.setup_files import (
     SETUP_MEMBER,
+    USUAL_FOLDERS,
     branches,
     parameters,
     registry_value,
@@ -32,16 +33,6 @@ _LISTS = {
 }
 _ARGUMENT = re.compile(r'"([^"]*)"|(\S+)')
 _LAUNCHES_KEPT = 1000
-
-_FOLDERS = {
-    "%CE1%": r"\Program Files",
-    "%CE2%": r"\Windows",
-    "%CE4%": r"\Windows\StartUp",
-    "%CE5%": r"\My Documents",
-    "%CE11%": r"\Windows\Start Menu\Programs",
-    "%CE15%": r"\Windows\Fonts",
-    "%CE17%": r"\Windows\Start Menu",
-}
 
 
 class Programs:
@@ -163,7 +154,10 @@ def read_cabinet(data: bytes) -> Package:
 
 def _read_setup(setup: Element, members: dict[str, bytes]) -> Package:
     install = parameters(setup, "Install")
-    folders = {**_FOLDERS, "%INSTALLDIR%": _expand(install.get("InstallDir", ""), _FOLDERS)}
+    folders = {
+        **USUAL_FOLDERS,
+        "%INSTALLDIR%": _expand(install.get("InstallDir", ""), USUAL_FOLDERS),
+    }
     files = {
         _expand(path, folders): members[source.lower()]
         for path, node in branches(setup, "FileOperation")

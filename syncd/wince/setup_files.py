@@ -7,9 +7,9 @@ named `*.000`, which cabextract's doc/wince_cab_format.html describes.
 import hashlib
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
@@ -24,6 +24,23 @@ from syncd.wince.registry_values import KeyPath, RegistryValue, Root
 
 CAB_SIGNATURE = b"MSCF"
 SETUP_MEMBER = "_setup.xml"
+# The folders for which macros stand, on most handhelds whose language is English.
+USUAL_FOLDERS = {
+    "%CE1%": r"\Program Files",
+    "%CE2%": r"\Windows",
+    "%CE3%": r"\Windows\Desktop",
+    "%CE4%": r"\Windows\StartUp",
+    "%CE5%": r"\My Documents",
+    "%CE6%": r"\Program Files\Accessories",
+    "%CE7%": r"\Program Files\Communications",
+    "%CE8%": r"\Program Files\Games",
+    "%CE9%": r"\Program Files\Pocket Outlook",
+    "%CE10%": r"\Program Files\Office",
+    "%CE11%": r"\Windows\Start Menu\Programs",
+    "%CE14%": r"\Windows\Start Menu\Programs\Games",
+    "%CE15%": r"\Windows\Fonts",
+    "%CE17%": r"\Windows\Start Menu",
+}
 
 # The signature; five sections' counts, then their offsets; where the program's name and its
 # maker's are, and their lengths.
@@ -36,8 +53,9 @@ _VALUE_KIND, _BINARY, _TEXTS, _NUMBER = 0x10001, 0x1, 0x10000, 0x10001
 _NO_CLOBBER = 0x2
 # Any other parameter of `Extract` is taken to make the copy conditional.
 _PLAIN_EXTRACT = {"Source", "WarnIfSkip", "NoSkip", "Shared", "NoDateCheck"}
+_KEEPS_EXISTING = {"NoOverwrite"}
 _SETUP_VALUE_TYPES = {"string": "sz", "integer": "dword"}
-_ANSI_CODE_PAGES = (874, 932, 936, 949, 950, *range(1250, 1259))
+_ANSI_CODE_PAGES = (*range(1250, 1259), 874, 932, 936, 949, 950)
 _DAMAGE = (
     cabarchive.CorruptionError,
     cabarchive.NotSupportedError,
@@ -55,14 +73,21 @@ MAX_DOCUMENT_BYTES = 2**20
 MAX_CPF_BYTES = 64 * 1024
 MAX_DEPTH = 64
 
+# By lower-case name.
+Members = Mapping[str, bytes | memoryview]
+
 
 class PackedFile(NamedTuple):
-    """A file that is not `certain` may rightly be absent or different after an install."""
+    """A file that is not `certain` may leave an existing one alone, and an `optional` one may
+    rightly be absent after an install. A path in an unknown code page has other `readings`.
+    """
 
     path: str
     size: int
     sha256: str
     certain: bool
+    optional: bool = False
+    readings: tuple[str, ...] = ()
 
     @property
     def is_executable(self) -> bool:
@@ -75,18 +100,18 @@ class Manifest:
 
     An older CAB does not say its code page, so a name that is not ASCII has several readings,
     and only the handheld's list shows which is right. `values` has those that are always set, to
-    data that is known beforehand. `whole` is false if some files are unknown.
+    data that is known beforehand, and `other_values` the keys and names of the rest.
     """
 
-    names: frozenset[str] = frozenset()
-    files: list[PackedFile] = field(default_factory=list)
-    values: list[Section] = field(default_factory=list)
+    names: frozenset[str]
+    files: list[PackedFile]
+    values: list[Section]
+    other_values: list[tuple[KeyPath, str]]
     install_dir: str = ""
-    whole: bool = False
 
 
 def unpack_cabinet(cabinet: bytes) -> dict[str, bytes] | None:
-    """The members, by lower-case name. None if the CAB is damaged or uses LZX compression."""
+    """The members, by lower-case name. None if the CAB is damaged, or uses LZX or Quantum."""
     try:
         archive = cabarchive.CabArchive(cabinet)
     except _DAMAGE:
@@ -94,23 +119,25 @@ def unpack_cabinet(cabinet: bytes) -> dict[str, bytes] | None:
     return {name.lower(): member.buf or b"" for name, member in archive.items()}
 
 
-def read_manifest(cabinet: bytes) -> Manifest:
-    """Empty if the CAB cannot be read."""
-    members = unpack_cabinet(cabinet) or {}
+def read_manifest(members: Members) -> Manifest | None:
+    """None if the members do not describe a program."""
     by_number = {name.rpartition(".")[2]: data for name, data in members.items()}
     with suppress(*_DAMAGE):
         if SETUP_MEMBER in members:
-            manifest = _read_setup(ElementTree.fromstring(members[SETUP_MEMBER]), members)
+            manifest = _read_setup(ElementTree.fromstring(bytes(members[SETUP_MEMBER])), members)
         else:
-            manifest = _read_control(by_number["000"], by_number)
+            manifest = _read_control(bytes(by_number["000"]), by_number)
         if "999" not in by_number:
             return manifest
         # That member is the CAB's own setup program, which may rewrite data and settings.
         files = [
-            file._replace(certain=file.certain and file.is_executable) for file in manifest.files
+            file if file.is_executable else file._replace(certain=False, optional=True)
+            for file in manifest.files
         ]
-        return replace(manifest, files=files, values=[])
-    return Manifest()
+        rewritten = [(each.key, each.assignments[0].name) for each in manifest.values]
+        others = manifest.other_values + rewritten
+        return replace(manifest, files=files, values=[], other_values=others)
+    return None
 
 
 def nested_characteristics(section: Element) -> Iterator[tuple[str, Element]]:
@@ -142,32 +169,39 @@ def registry_value(parameter: Element) -> RegistryValue | None:
     return RegistryValue.from_words([parameter.get("value", "")], value_type)
 
 
-def _read_setup(setup: Element, members: dict[str, bytes]) -> Manifest:
-    files = [
-        _packed(path, members[extract["Source"].lower()], extract.keys() <= _PLAIN_EXTRACT)
-        for path, node in branches(setup, "FileOperation")
-        if (extract := parameters(node, "Extract"))
-    ]
-    values = []
+def _read_setup(setup: Element, members: Members) -> Manifest:
+    files = []
+    for path, node in branches(setup, "FileOperation"):
+        if extract := parameters(node, "Extract"):
+            conditions = extract.keys() - _PLAIN_EXTRACT
+            optional = not conditions <= _KEEPS_EXISTING
+            files.append(
+                _packed(path, members[extract["Source"].lower()], not conditions, optional)
+            )
+    values, others = [], []
     for path, node in branches(setup, "Registry"):
         for parameter in node.iterfind("parm"):
-            name, text = parameter.get("name", ""), parameter.get("value", "")
-            # The name Default may stand for the key's default value.
-            if name != "Default" and "%" not in path + text and not parameter.get("nooverwrite"):
-                with suppress(InvalidInput):
-                    if value := registry_value(parameter):
-                        values.append(Section(KeyPath.parse(path), [Assignment(name, value)]))
+            name = parameter.get("name", "")
+            with suppress(InvalidInput):
+                # The name Default may stand for the key's default value.
+                if name == "Default" or "%" in path + name:
+                    continue
+                key, value = KeyPath.parse(path), registry_value(parameter)
+                if value and ("%" in parameter.get("value", "") or parameter.get("nooverwrite")):
+                    others.append((key, name))
+                elif value:
+                    values.append(Section(key, [Assignment(name, value)]))
     install = parameters(setup, "Install")
     names = frozenset([install["AppName"]])
-    return Manifest(names, files, values, install.get("InstallDir", ""), whole=True)
+    return Manifest(names, files, values, others, install.get("InstallDir", ""))
 
 
-def _read_control(data: bytes, members: dict[str, bytes]) -> Manifest:
+def _read_control(data: bytes, members: Members) -> Manifest:
     signature, *numbers, name_at, name_size, maker_at, maker_size = _CONTROL_HEADER.unpack_from(
         data
     )
     if signature != b"MSCE":
-        return Manifest()
+        raise ValueError("it is not a control file")
     sections = zip(_CONTROL_ENTRIES, numbers[:5], numbers[5:], strict=True)
     strings, folders, files, keys, values = (list(_entries(data, *each)) for each in sections)
     texts = {number: text.rstrip(b"\0") for number, text in strings}
@@ -177,22 +211,23 @@ def _read_control(data: bytes, members: dict[str, bytes]) -> Manifest:
 
     folder_paths = {number: spell(parts) for number, parts in folders}
     key_paths = {number: (root, spell(parts)) for number, root, parts in keys}
-    packed, whole = [], True
+    packed = []
     for number, folder, flags, name in files:
-        path = folder_paths[folder] + b"\\" + name.rstrip(b"\0")
+        paths = _readings(folder_paths[folder] + b"\\" + name.rstrip(b"\0"))
         certain = not flags & (_NO_OVERWRITE | _REPLACE_ONLY | _NOT_IF_NEWER)
-        if path.isascii():
-            packed.append(_packed(path.decode(), members[f"{number:03}"], certain))
-        else:
-            whole = False
-    settings = []
+        file = _packed(paths[0], members[f"{number:03}"], certain, bool(flags & _REPLACE_ONLY))
+        packed.append(file._replace(readings=paths[1:]))
+    settings, others = [], []
     for key, has_macros, flags, entry in values:
-        if not has_macros and not flags & _NO_CLOBBER:
-            with suppress(UnicodeError):
-                settings.append(_control_value(*key_paths[key], flags & _VALUE_KIND, entry))
+        with suppress(UnicodeError):
+            section = _control_value(*key_paths[key], flags & _VALUE_KIND, entry)
+            if not has_macros and not flags & _NO_CLOBBER:
+                settings.append(section)
+            elif "%" not in str(section.key) + (name := section.assignments[0].name):
+                others.append((section.key, name))
     words = (data[maker_at:][:maker_size], data[name_at:][:name_size])
     name = b" ".join(word.rstrip(b"\0") for word in words).strip()
-    return Manifest(frozenset(_readings(name)), packed, settings, whole=whole)
+    return Manifest(frozenset(_readings(name)), packed, settings, others)
 
 
 def _entries(data: bytes, layout: str, count: int, offset: int) -> Iterator[tuple[Any, ...]]:
@@ -215,14 +250,16 @@ def _control_value(root: int, key: bytes, kind: int, entry: bytes) -> Section:
     return Section(path, [Assignment(name.decode("ascii"), value)])
 
 
-def _readings(name: bytes) -> Iterator[str]:
+def _readings(name: bytes) -> tuple[str, ...]:
+    found = []
     for code_page in _ANSI_CODE_PAGES:
         with suppress(UnicodeError):
-            yield name.decode(f"cp{code_page}")
+            found.append(name.decode(f"cp{code_page}"))
+    return tuple(dict.fromkeys(found))
 
 
-def _packed(path: str, data: bytes, certain: bool) -> PackedFile:
-    return PackedFile(path, len(data), hashlib.sha256(data).hexdigest(), certain)
+def _packed(path: str, data: bytes | memoryview, certain: bool, optional: bool) -> PackedFile:
+    return PackedFile(path, len(data), hashlib.sha256(data).hexdigest(), certain, optional)
 
 
 def read_provisioning_file(path: Path, encoding: str | None = None) -> str:

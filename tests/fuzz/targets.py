@@ -10,7 +10,6 @@ from functools import cache
 from pathlib import Path
 
 import openpyxl
-from cabarchive import CabArchive, CabFile
 from pydantic import ValidationError
 from pydantic_core import to_json
 
@@ -56,7 +55,12 @@ from syncd.util.durations import parse_duration, parse_moment
 from syncd.wince import databases, handshake
 from syncd.wince.rapi import codec as rapi_codec
 from syncd.wince.reg_files import read_reg_file
-from syncd.wince.setup_files import read_manifest, read_provisioning_file, refusals_in
+from syncd.wince.setup_files import (
+    read_manifest,
+    read_provisioning_file,
+    refusals_in,
+    unpack_cabinet,
+)
 from tests.handheld.test_programs import SETUP, control_file
 from tests.support.databases import EVERY_TYPE, blob, database
 from tests.support.handhelds import make_cab
@@ -255,17 +259,14 @@ def accelerator_descriptions(data):
 
 @target(make_cab("App", {r"\a.exe": b"MZ"}))
 def cabinet(data):
-    read_manifest(data)
+    read_manifest(unpack_cabinet(data) or {})
 
 
 @target(control_file(), SETUP)
 def cabinet_manifest(data):
     """A CAB's checksums would keep most changes from reaching the manifest's parsers."""
     for name in ("0000Scan.000", "_setup.xml"):
-        archive = CabArchive()
-        for member, contents in {name: data, "b.001": b"MZ", "a.002": b"db"}.items():
-            archive[member] = CabFile(contents)
-        read_manifest(archive.save())
+        read_manifest({name.lower(): data, "b.001": b"MZ", "a.002": b"db"})
 
 
 @target(b'<wap-provisioningdoc><parm-error name="a" desc="b"/></wap-provisioningdoc>')

@@ -78,7 +78,7 @@ async def test_several_cabs_are_installed_up_to_the_first_failure(dock, syncctl)
     result = await syncctl("app", "install", "--remote", "--json", *cabs, check=False)
     assert (result.code, result.json()) == (
         1,
-        [{"name": "a", "reinstalled": False, "confirmed": True, "saved": []}],
+        [{"name": "a", "reinstalled": False, "saved": []}],
     )
     await syncctl("app", "install", unit.path("/a.cab"), unit.path("/b.cab"))
     assert unit.programs.installed() == ["a", "b"]

@@ -9,17 +9,28 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from syncd.errors import InvalidInput, SyncdError, TimedOut
-from syncd.handheld import programs
-from syncd.handheld.installed_files import locate, put_back_kept
+from syncd.handheld import cabinets, programs
+from syncd.handheld.installed_files import (
+    InstallUnconfirmed,
+    locate,
+    put_back_kept,
+    save_data_files,
+)
 from syncd.simulator import file_calls
 from syncd.simulator import programs as simulated
-from syncd.wince.setup_files import read_manifest
+from syncd.wince.setup_files import USUAL_FOLDERS, read_manifest, unpack_cabinet
 from syncd.wince.win32 import CallFailed
 from tests.simulator.test_registry_and_programs import SETUP, cabinet_with
 from tests.support.handhelds import make_cab
+from tests.support.programs import needs
 
 NAME = 'Müller & Söhne <"Scan">'
 PROGRAM = r"\Program Files\Scan\scan.exe"
+
+
+@pytest.fixture(autouse=True)
+def state(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
 
 
 @pytest.fixture
@@ -35,6 +46,10 @@ def cab_of(name, data):
     return archive.save()
 
 
+def manifest_in(cabinet):
+    return read_manifest(unpack_cabinet(cabinet) or {})
+
+
 async def test_launch_quotes_arguments_and_closes_its_handles(direct, generation):
     unit, handheld = await direct(generation)
     unit.write(PROGRAM, b"MZ")
@@ -48,7 +63,7 @@ async def test_launch_quotes_arguments_and_closes_its_handles(direct, generation
 async def test_install_reinstall_and_remove(direct, generation, cab):
     unit, handheld = await direct(generation)
     before = await handheld.programs.installed()
-    assert await handheld.programs.install(cab) == programs.Installation(NAME, False, True)
+    assert await handheld.programs.install(cab) == programs.Installation(NAME, False)
     assert unit.read(PROGRAM) == b"MZ"
     assert set(await handheld.programs.installed()) == {*before, NAME}
     assert (await handheld.programs.install(cab)).reinstalled
@@ -63,8 +78,8 @@ async def test_install_reinstall_and_remove(direct, generation, cab):
 async def test_an_installer_that_installs_nothing_is_a_failure(direct, cab, monkeypatch):
     monkeypatch.setattr(programs, "LISTING_LAG_SECONDS", 0.1)
     unit, handheld = await direct()
-    cab.write_bytes(cab.read_bytes()[:100])
-    with pytest.raises(programs.InstallFailed, match="no new program is listed"):
+    monkeypatch.setattr(unit.programs, "_install", lambda _: None)
+    with pytest.raises(programs.InstallFailed, match="is not listed"):
         await handheld.programs.install(cab)
     assert cab.exists() and list(unit.path("/Temp").iterdir()) == []
 
@@ -86,7 +101,7 @@ async def test_two_installs_take_turns(direct, cab):
     other.write_bytes(make_cab("Other"))
     async with unit.open() as second:
         done = await asyncio.gather(first.programs.install(cab), second.programs.install(other))
-    assert done == [programs.Installation(name, False, True) for name in (NAME, "Other")]
+    assert done == [programs.Installation(name, False) for name in (NAME, "Other")]
 
 
 @pytest.mark.parametrize("mode", [0o644, 0o444])
@@ -96,7 +111,7 @@ async def test_a_cab_on_the_handheld_is_installed_and_kept(direct, cab, mode, mo
     unit.write("/Storage Card/scan.cab", cab.read_bytes()).chmod(mode)
     for reinstalled in (False, True):
         done = await handheld.programs.install_remote("/Storage Card/scan.cab")
-        assert done == programs.Installation(NAME, reinstalled, True)
+        assert done == programs.Installation(NAME, reinstalled)
     assert unit.read("/Storage Card/scan.cab") == cab.read_bytes()
     assert list(unit.path("/Temp").iterdir()) == []
     unit.write("/bad.cab", b"MSCF")
@@ -156,7 +171,7 @@ def older_cab(maker):
 
 
 def test_an_older_cab_names_its_program_in_its_control_file():
-    assert read_manifest(older_cab(b"Acme")).names == {"Acme Scan"}
+    assert manifest_in(older_cab(b"Acme")).names == {"Acme Scan"}
 
 
 @pytest.mark.parametrize(
@@ -172,9 +187,7 @@ async def test_an_older_cab_s_name_is_the_listed_one_or_is_not_shown(
     with pytest.raises(programs.InstallFailed, match="no new program is listed"):
         await handheld.programs.install(cab)
     unit.registry.set(rf"HKLM\Software\Apps\{maker} Scan", "Instl", 4, b"\1\0\0\0")
-    assert await handheld.programs.install(cab) == programs.Installation(
-        f"{maker} Scan", True, True
-    )
+    assert await handheld.programs.install(cab) == programs.Installation(f"{maker} Scan", True)
 
 
 @settings(derandomize=True, max_examples=150, deadline=None)
@@ -182,7 +195,7 @@ async def test_an_older_cab_s_name_is_the_listed_one_or_is_not_shown(
 def test_any_bytes_give_a_name_or_none(member, content, at, patch):
     whole = make_cab()
     for data in (cab_of(member, content), whole[:at] + patch + whole[at + len(patch) :], patch):
-        assert read_manifest(data).names <= {"Maker App"}
+        assert (found := manifest_in(data)) is None or found.names == {"Maker App"}
 
 
 async def test_clearing_the_staging_folder_follows_no_name_out_of_it(direct, generation, cab):
@@ -217,7 +230,7 @@ async def test_an_upgrade_that_must_fail_leaves_the_old_version(direct, generati
     with unit.held_open(PROGRAM), pytest.raises(programs.InstallFailed, match="exe is in use"):
         await install(version(2))
     assert (unit.read(PROGRAM), len(unit.programs.launched)) == (b"\1" * 20_000, 1)
-    assert (await install(version(2))).confirmed
+    assert (await install(version(2))).reinstalled
 
 
 @pytest.mark.parametrize(
@@ -237,28 +250,137 @@ async def test_an_installer_that_fails_in_silence_is_found_out(
         await handheld.programs.install(cab)
 
 
-async def test_a_cab_that_cannot_be_read_is_unconfirmed(direct, cab, monkeypatch):
-    monkeypatch.setattr("syncd.handheld.installed_files.LARGEST_CAB_TO_UNPACK", 10)
-    _, handheld = await direct()
-    done = await handheld.programs.install(cab)
-    assert not done.confirmed and done.summary().startswith("unconfirmed: ")
+def with_lzx(cabinet):
+    """The same members as one stored block of LZX, laid out as [MS-CAB] and [MS-PATCH] say."""
+    entries = data = b""
+    for name, member in (members := unpack_cabinet(cabinet)).items():
+        entries += struct.pack("<2I4H", len(member), len(data), 0, 33, 0, 0) + name.encode() + b"\0"
+        data += member
+    bits = 3 << 28 | len(data) << 4
+    block = struct.pack("<2H3I", bits >> 16, bits & 0xFFFF, 1, 1, 1) + data + bytes(len(data) % 2)
+    start = 44 + len(entries)
+    size = start + 8 + len(block)
+    header = struct.pack("<4s4xI4xI4x2B5H", b"MSCF", size, 44, 3, 1, 1, len(members), 0, 0, 0)
+    folder = struct.pack("<I2H", start, 1, 15 << 8 | 3)
+    return header + folder + entries + struct.pack("<I2H", 0, len(block), len(data)) + block
+
+
+@needs("cabextract")
+@pytest.mark.parametrize("remote", [False, True])
+@pytest.mark.parametrize("kind", ["lzx", "large"])
+async def test_a_large_or_lzx_cab_is_checked_as_any_other(direct, cab, monkeypatch, kind, remote):
+    unit, handheld = await direct()
+    cab.write_bytes(version(1))
+    await handheld.programs.install(cab)
+    unit.write("/Program Files/Scan/help.txt", b"notes")
+    if kind == "lzx":
+        cab.write_bytes(with_lzx(version(2)))
+        monkeypatch.setattr(simulated, "unpack_cabinet", lambda _: unpack_cabinet(version(2)))
+    else:
+        cab.write_bytes(version(2))
+        monkeypatch.setattr(cabinets, "LARGEST_CAB_IN_MEMORY", 10)
+    unit.write("/scan.cab", cab.read_bytes())
+    installer = handheld.programs
+    done = await (installer.install_remote("/scan.cab") if remote else installer.install(cab))
+    assert [path.read_bytes() for path in done.saved] == [b"notes"]
+    assert (done.reinstalled, unit.read(PROGRAM)) == (True, b"\2" * 20_000)
+
+
+@pytest.mark.parametrize(
+    ("obstacle", "words"),
+    [
+        ("no tool", "Install the package cabextract"),
+        pytest.param("cut short", "it is damaged, or names no", marks=needs("cabextract")),
+        pytest.param("too large", "more than the limit", marks=needs("cabextract")),
+    ],
+)
+async def test_a_cab_that_cannot_be_read_is_refused(direct, cab, monkeypatch, obstacle, words):
+    unit, handheld = await direct()
+    cab.write_bytes(with_lzx(version(1))[: -100 if obstacle == "cut short" else None])
+    if obstacle == "no tool":
+        monkeypatch.setenv("PATH", str(cab.parent))
+    if obstacle == "too large":
+        monkeypatch.setattr(cabinets, "MAX_UNPACKED_BYTES", 10_000)
+    with pytest.raises(programs.InstallFailed, match="nothing was changed") as refusal:
+        await handheld.programs.install(cab)
+    assert words in refusal.value.message + refusal.value.advice
+    assert unit.calls.total() == 0
+
+
+def conditional(cabinet):
+    """Every file and value of the CAB gives way to one that the handheld has."""
+    archive = CabArchive(cabinet)
+    setup = archive["_setup.xml"].buf
+    setup = setup.replace(b'<parm name="Source"', b'<parm name="NoOverwrite"/><parm name="Source"')
+    archive["_setup.xml"] = CabFile(setup.replace(b'name="Version"', b'nooverwrite="1" name="V"'))
+    return archive.save()
+
+
+@pytest.mark.parametrize(
+    ("part", "replacement", "fault"),
+    [
+        ("files", lambda put: lambda *_: None, "is missing"),
+        ("files", lambda put: lambda path, data: put(path, data[:100]), "exe differs"),
+        ("registry", lambda put: lambda *given: given[1] == "V" or put(*given), '"V" in'),
+    ],
+)
+async def test_what_is_conditional_must_arrive_where_it_was_missing(
+    direct, cab, monkeypatch, part, replacement, fault
+):
+    unit, handheld = await direct()
+    cab.write_bytes(conditional(version(1)))
+    owner, method = getattr(unit.machine, part), {"files": "put", "registry": "set_value"}[part]
+    monkeypatch.setattr(owner, method, replacement(getattr(owner, method)))
+    with pytest.raises(programs.InstallFailed, match=fault):
+        await handheld.programs.install(cab)
+
+
+async def test_an_upgrade_that_replaces_no_executable_is_unconfirmed(direct, cab, monkeypatch):
+    unit, handheld = await direct()
+    cab.write_bytes(conditional(version(1)))
+    await handheld.programs.install(cab)
+    monkeypatch.setattr(unit.machine.files, "put", lambda *_: None)
+    unit.write("/Program Files/Scan/help.txt", b"notes")
+    assert (await handheld.programs.install(cab)).reinstalled
+    cab.write_bytes(conditional(version(2)))
+    with pytest.raises(InstallUnconfirmed, match="no executable is the CAB's"):
+        await handheld.programs.install(cab)
+
+
+async def test_a_folder_that_no_call_names_is_looked_for(direct, cab, monkeypatch):
+    cab.write_bytes(make_cab("Chess", {r"%CE8%\scores.db": b"none"}))
+    unit, handheld = await direct()
+    await handheld.programs.install(cab)
+    unit.write("/Program Files/Games/scores.db", b"won")
+    (saved,) = (await handheld.programs.install(cab)).saved
+    assert saved.read_bytes() == b"won"
+
+    monkeypatch.setattr(simulated, "USUAL_FOLDERS", {"%CE8%": r"\Spiele"})
+    cab.write_bytes(make_cab("Schach", {r"%CE8%\scores.db": b"none"}))
+    unit, handheld = await direct()
+    with pytest.raises(InstallUnconfirmed, match=r"scores\.db is unknown"):
+        await handheld.programs.install(cab)
+    unit.write("/Spiele/scores.db", b"won")
+    with pytest.raises(programs.InstallFailed, match="nothing was changed"):
+        await handheld.programs.install(cab)
+    assert unit.read("/Spiele/scores.db") == b"won"
 
 
 async def test_files_are_looked_for_where_this_handheld_puts_them(direct, cab, monkeypatch):
     monkeypatch.setitem(file_calls._SPECIAL_FOLDERS, 0x26, r"\Programme")
-    monkeypatch.setitem(simulated._FOLDERS, "%CE1%", r"\Programme")
+    monkeypatch.setattr(simulated, "USUAL_FOLDERS", USUAL_FOLDERS | {"%CE1%": r"\Programme"})
     unit, handheld = await direct()
     cab.write_bytes(version(3))
-    assert (await handheld.programs.install(cab)).confirmed
+    assert (await handheld.programs.install(cab)).name == NAME
     assert unit.read("/Programme/Scan/help.txt") == b"3"
 
     on_card = r"\Storage Card\Scan"
     unit.registry.set(r"HKLM\Software\Apps\Acme Scan", "InstallDir", 1, on_card.encode("utf-16le"))
-    located = await locate(handheld.session, read_manifest(cabinet_with(SETUP)))
+    located = await locate(handheld.session, manifest_in(cabinet_with(SETUP)))
     assert [file.path for file in located.files] == [on_card + r"\scan.exe"]
 
 
-def control_file():
+def control_file(data_name=b"stock.db"):
     """Laid out as cabextract's wince_cab_format.html says. Its wince_info reads the same."""
 
     def entry(layout, *numbers, data):
@@ -270,7 +392,7 @@ def control_file():
         [entry("<HH", 1, data=struct.pack("<3H", 1, 2, 0))],
         [
             entry("<HHHIH", 1, 1, 1, 0x40000002, data=b"scan.exe\0"),
-            entry("<HHHIH", 2, 1, 2, 0x10, data=b"stock.db\0"),
+            entry("<HHHIH", 2, 1, 2, 0x10, data=data_name + b"\0"),
         ],
         [entry("<HHHH", 1, 3, 0, data=struct.pack("<3H", 3, 4, 0))],
         [
@@ -295,7 +417,7 @@ def test_an_older_cab_lists_its_files_and_values_in_its_control_file():
     archive = CabArchive()
     for name, data in {"0000Scan.000": control_file(), "a.002": b"db", "b.001": b"MZ!"}.items():
         archive[name] = CabFile(data)
-    manifest = read_manifest(archive.save())
+    manifest = manifest_in(archive.save())
     assert [(file.path, file.size, file.certain) for file in manifest.files] == [
         (r"%CE1%\Scan\scan.exe", 3, True),
         (r"%CE1%\Scan\stock.db", 2, False),
@@ -305,15 +427,27 @@ def test_an_older_cab_lists_its_files_and_values_in_its_control_file():
     }
     found = {each.name: each.value.content for one in manifest.values for each in one.assignments}
     assert found == {"Port": 4, "": "depot", "Codes": ["EAN", "QR"], "Key": b"\xff\0"}
+    assert [name for _, name in manifest.other_values] == ["Home", "User"]
+
+
+@pytest.mark.parametrize(("name", "code_page"), [("Склад.db", "cp1251"), ("倉庫.db", "cp932")])
+async def test_a_data_file_is_saved_whatever_the_code_page_of_its_name(direct, name, code_page):
+    unit, handheld = await direct("legacy")
+    unit.write(f"/Program Files/Scan/{name}", b"counted")
+    members = {"a.000": control_file(name.encode(code_page)), "a.001": b"MZ", "a.002": b"empty"}
+    located = await locate(handheld.session, read_manifest(members))
+    (saved,) = await save_data_files(handheld.files, located)
+    assert (saved.name, saved.read_bytes()) == (name, b"counted")
 
 
 @pytest.mark.parametrize("moves", range(1, 6))
 async def test_a_drop_leaves_a_kept_file_where_the_next_install_looks(direct, moves):
     unit, handheld = await direct("legacy")
     unit.write("/Temp/site.ini", b"defaults"), unit.write("/Temp/site.ini.syncd-kept", b"work")
-    manifest = read_manifest(make_cab("App", {r"\Temp\site.ini": b"defaults"}))
+    manifest = manifest_in(make_cab("App", {r"\Temp\site.ini": b"defaults"}))
+    located = await locate(handheld.session, manifest)
     unit.faults.drop(call="MoveFile", at=moves)
     with suppress(SyncdError):
-        await put_back_kept(handheld.files, manifest)
+        await put_back_kept(handheld.files, located)
     (work,) = (path for path in unit.path("/Temp").iterdir() if path.read_bytes() == b"work")
     assert work.name in ("site.ini", "site.ini.syncd-kept")

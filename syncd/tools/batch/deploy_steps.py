@@ -15,17 +15,15 @@ from pydantic import Field, PrivateAttr
 
 from syncd.errors import InvalidInput, SyncdError
 from syncd.handheld import listing, names, temporary_names
+from syncd.handheld.cabinets import check_cab, manifest_of
 from syncd.handheld.installed_files import (
     InstallFailed,
-    InstallUnconfirmed,
+    Located,
     differing_files,
-    kept_paths,
     locate,
-    manifest_of,
     save_copy,
 )
 from syncd.handheld.listing import Entry
-from syncd.handheld.programs import Installation, check_cab
 from syncd.handheld.report import TransferReport
 from syncd.handheld.status import require_card
 from syncd.tools.batch.fields import Encoding, Resume, Text, Texts, Timeout
@@ -39,9 +37,8 @@ from syncd.tools.batch.steps import (
     with_values,
 )
 from syncd.tools.batch.templates import Escape, Values, as_file_name, fill_file
-from syncd.tools.batch.written import EARLIER_PROGRAMS
 from syncd.util.text import MAX_TEXT_FILE_BYTES
-from syncd.wince.setup_files import Manifest, PackedFile
+from syncd.wince.setup_files import PackedFile
 
 # Each level takes at least two characters of a handheld's path.
 MAX_FOLDER_DEPTH = names.MAX_PATH_LENGTH // 2
@@ -287,13 +284,6 @@ async def _keep_copy(entry: Entry, context: Context) -> str:
     return sha256
 
 
-async def _allow_changes(context: Context, paths: set[str], before: dict[str, Entry]) -> None:
-    """What an installer wrote, perhaps only in part, must not pass for the user's work."""
-    for path, entry in (await listing.stat_all(context.handheld.session, paths)).items():
-        if entry != before.get(path):
-            context.written.allow(path, entry.size, entry.modified)
-
-
 class Install(FileStep):
     """Once installed, a program is judged by its entry and executables, since it edits its data."""
 
@@ -308,29 +298,31 @@ class Install(FileStep):
     async def decides(self, path: str, context: Context) -> bool:
         name, packed = names.fold(names.base_name(path)), (await manifest_of(self.path)).files
         # Asking the handheld for its folders takes calls, which most paths do not need.
-        if all(names.fold(names.base_name(file.path)) != name for file in packed):
+        readings = (each for file in packed for each in (file.path, *file.readings))
+        if all(names.fold(names.base_name(each)) != name for each in readings):
             return False
-        manifest = await self._located(context)
-        return any(names.fold(file.path) == names.fold(path) for file in manifest.files)
+        located = await self._located(context)
+        return any(names.fold(file.path) == names.fold(path) for file in located.files)
 
     async def look(self, context: Context) -> Differences | None:
         handheld, written = context.handheld, context.written
-        manifest = await self._located(context)
+        manifest, located = await manifest_of(self.path), await self._located(context)
         found = {}
         expected = written.notes.get(context.key) or sorted(manifest.names)
-        if expected and not await handheld.programs.installed(among=expected):
+        if not await handheld.programs.installed(among=expected):
             if await context.is_decided_later(expected[0]):
                 return None
             found["entry"] = f"{expected[0]} is not installed"
-        for file in manifest.files:
+        for file in located.files:
             written.allow(file.path, file.size, file.sha256)
-        files = [f for f in manifest.files if f.is_executable or (f.certain and context.afresh)]
-        kept = kept_paths(manifest)
+        files = [f for f in located.files if f.is_executable or context.afresh]
+        kept = located.kept_paths
         entries = await listing.stat_all(handheld.session, [*(f.path for f in files), *kept])
         found |= {path: f"an interrupted install left {path}" for path in kept if path in entries}
-        confirmed = manifest.whole
+        # A new step must not take an old version for its own, so where it cannot tell, it runs.
+        confirmed = not (located.unplaced or (context.afresh and manifest.other_values))
         for file, text in (await differing_files(files, entries, written.sha256)).items():
-            if not file.certain:
+            if not file.certain and (file.optional or file.path in entries):
                 confirmed = False
             elif await self._keeps(context, file, entries.get(file.path)):
                 # A later step that has this file reports on it itself.
@@ -344,13 +336,8 @@ class Install(FileStep):
 
     async def perform(self, context: Context) -> str:
         session, written = context.handheld.session, context.written
-        manifest = await self._located(context)
-        files = {file.path: file for file in manifest.files}
-        # A CAB that cannot be read may replace any of the job's files.
-        paths = list(files) if manifest.names else written.claimed_paths()
-        entries = await listing.stat_all(session, paths)
-        for path in entries.keys() - files.keys():
-            await _keep_copy(entries[path], context)
+        files = {file.path: file for file in (await self._located(context)).files}
+        entries = await listing.stat_all(session, files)
         differing = await differing_files(files.values(), entries, written.sha256)
         keep = [f.path for f in differing if await self._keeps(context, f, entries.get(f.path))]
         for path in files.keys() - keep:
@@ -360,26 +347,19 @@ class Install(FileStep):
             done = await context.handheld.programs.install(
                 self.path, timeout=self.timeout, on_progress=context.on_progress, keep=keep
             )
-        except InstallFailed as failure:
-            await _allow_changes(context, set(paths) - set(keep), entries)
-            earlier = written.notes.get(context.key) or written.notes.get(EARLIER_PROGRAMS, [])
-            listed = await context.handheld.programs.installed(among=earlier)
-            if not (listed and isinstance(failure, InstallUnconfirmed)):
-                raise
-            done = Installation(listed[0], reinstalled=True, confirmed=False)
+        except InstallFailed:
+            # What the installer wrote, perhaps only in part, must not pass for the user's work.
+            for path, entry in (await listing.stat_all(session, files.keys() - keep)).items():
+                if entry != entries.get(path):
+                    written.allow(path, entry.size, entry.modified)
+            raise
         written.notes[context.key] = [done.name]
-        with suppress(KeyError, ValueError):
-            written.notes[EARLIER_PROGRAMS].remove(done.name)
-        if not done.confirmed:
-            await _allow_changes(context, set(paths) - set(keep), entries)
-            context.warn(done.summary())
-            return done.summary()
         for path, entry in (await listing.stat_all(session, files)).items():
-            if files[path].is_executable:
+            if files[path].is_executable and files[path].certain:
                 written.saw(entry, files[path].sha256)
-        return done.summary()
+        return f"installed {done.name}"
 
-    async def _located(self, context: Context) -> Manifest:
+    async def _located(self, context: Context) -> Located:
         return await locate(context.handheld.session, await manifest_of(self.path))
 
     async def _keeps(self, context: Context, file: PackedFile, entry: Entry | None) -> bool:

@@ -18,8 +18,6 @@ from syncd.handheld.session import Session
 from syncd.tools.job_record import JobRecord
 from syncd.util.durable import Versioned, decode, write_atomically
 
-EARLIER_PROGRAMS = "earlier programs"
-
 _MOST_VERSIONS = 8
 # A file can change again within one tick of its mtime, so a listing vouches only for what was read
 # this long after the listing first appeared. A large file is not worth a second reading.
@@ -113,10 +111,9 @@ class Written:
         return f"{entry.size} {await self.sha256(entry)}" in file.replaceable
 
     def retire(self, keys: set[str]) -> None:
-        """Drop the notes of steps that have left the job. A new CAB may upgrade their programs."""
+        """Drop the notes of steps that have left the job."""
         for key in keys:
-            if (note := self.notes.pop(key, None)) and key.startswith("install-"):
-                self.notes.setdefault(EARLIER_PROGRAMS, []).extend(note)
+            self.notes.pop(key, None)
 
     def found(self, path: str, marker: str) -> None:
         """Note that this handheld has a path, which shows that the job spells it rightly."""
@@ -129,9 +126,6 @@ class Written:
 
     def _finders_folder(self, path: str) -> Path:
         return self._path.with_name(hashlib.sha256(names.fold(path).encode()).hexdigest()[:16])
-
-    def claimed_paths(self) -> list[str]:
-        return [path for path, file in self._stored.files.items() if file.claimed]
 
     def _file(self, path: str) -> _File:
         return self._stored.files.setdefault(names.fold(path), _File())

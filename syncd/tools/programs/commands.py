@@ -9,7 +9,8 @@ from syncd.cli.connecting import open_handheld
 from syncd.cli.options import DeviceOption, JsonOption
 from syncd.cli.output import notify, print_json, print_line, print_result, progress_bar
 from syncd.cli.program import passes_options_on
-from syncd.handheld.programs import DEFAULT_TIMEOUT, Installation, Programs, check_cab
+from syncd.handheld.cabinets import check_cab
+from syncd.handheld.programs import DEFAULT_TIMEOUT, Installation, Programs
 
 TimeoutOption = Annotated[
     float,
@@ -85,8 +86,7 @@ async def install(
                 for copy in done[-1].saved:
                     notify(f"the handheld's own {copy.name} is kept as {copy}")
                 if not as_json:
-                    summary = done[-1].summary()
-                    print_line(summary[0].upper() + summary[1:])
+                    print_line(f"Installed {done[-1].name}")
     finally:
         if as_json and done:
             print_json(done if len(cabs) > 1 else done[0])

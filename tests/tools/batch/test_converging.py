@@ -11,8 +11,10 @@ from syncd.handheld.listing import Entry
 from syncd.tools.batch.history import read_status
 from syncd.tools.batch.written import Written
 from syncd.tools.job_record import record_path
+from tests.handheld.test_programs import conditional, with_lzx
 from tests.handheld.trees import write_tree
 from tests.support.handhelds import make_cab
+from tests.support.programs import needs
 from tests.tools.batch.conftest import ran
 
 EXE, STOCK, SITE = r"\App\app.exe", r"\App\stock.db", r"\App\site.ini"
@@ -87,6 +89,7 @@ async def test_changed_files_outlast_repairs_and_upgrades(dock, write_job, run_j
     busy, idle = await run_job(job)
     assert (ran(busy), idle.warnings, len(busy.warnings)) == ([], [], 1)
     assert f"{SITE} has changed on the handheld" in busy.warnings[0]
+    assert busy.summary == "complete, but left 1 changed file"
 
     units[0].path(EXE).unlink()
     assert list(map(ran, await run_job(job))) == [["install"], []]
@@ -172,14 +175,28 @@ async def test_a_step_does_not_fight_a_later_one(dock, write_job, run_job, tmp_p
     assert [*unit.registry.dump(r"HKLM\Fresh").popitem()[1]] == ["a", "learnt"]
 
 
-async def test_a_cab_that_cannot_be_read_goes_by_its_entry(dock, write_job, run_job, monkeypatch):
-    monkeypatch.setattr("syncd.handheld.installed_files.LARGEST_CAB_TO_UNPACK", 10)
+async def test_a_cab_that_cannot_be_read_fails_the_job(
+    dock, write_job, run_job, tmp_path, monkeypatch
+):
+    unit, cab = await dock(), tmp_path / "app.cab"
+    cab.write_bytes(with_lzx(cab.read_bytes()))
+    monkeypatch.setenv("PATH", str(tmp_path))
+    (visit,) = await run_job(write_job(INSTALL))
+    assert "cabextract" in visit.error.advice
+    assert not unit.programs.launched
+
+
+async def test_a_cab_whose_files_are_conditional_is_upgraded_and_repaired(
+    dock, write_job, run_job, tmp_path
+):
     unit, job = await dock(), write_job(INSTALL)
-    (step,) = (await run_job(job))[0].steps
-    assert step.detail.startswith("unconfirmed") and not step.confirmed
-    assert ran(*await run_job(job)) == []
-    unit.programs.remove("App")
-    assert ran(*await run_job(job)) == ["install"]
+    for prices in (b"old", b"new"):
+        cab = make_cab("App", {EXE: b"MZ", r"\App\prices": prices})
+        (tmp_path / "app.cab").write_bytes(conditional(cab))
+        assert (await run_job(job))[0].steps[0].confirmed
+        assert unit.read("/App/prices") == prices
+    unit.path(EXE).unlink()
+    assert (ran(*await run_job(job)), unit.read(EXE)) == (["install"], b"MZ")
 
 
 @pytest.mark.parametrize("edit", ["nothing", "file", "template", "row"])
@@ -324,28 +341,20 @@ async def test_a_first_push_keeps_a_copy_of_what_it_replaces(dock, write_job, ru
     assert Path(warning.partition(" is kept as ")[2]).read_bytes() == b"older than any job"
 
 
-async def test_an_upgrade_that_cannot_be_read_is_unconfirmed(
-    dock, write_job, run_job, release, tmp_path, monkeypatch
+@needs("cabextract")
+async def test_an_upgrade_from_a_large_cab_keeps_the_days_work(
+    dock, write_job, run_job, release, monkeypatch
 ):
-    monkeypatch.setattr("syncd.handheld.installed_files.LARGEST_CAB_TO_UNPACK", 10)
-    monkeypatch.setattr("syncd.handheld.programs.LISTING_LAG_SECONDS", 0.05)
+    monkeypatch.setattr("syncd.handheld.cabinets.LARGEST_CAB_IN_MEMORY", 10)
     unit, job = await dock(), write_job(INSTALL, PUSH)
     await run_job(job)
-    assert unit.read(SITE) == b"ours"
-    unit.write(SITE, b"mine"), unit.write("/App/maps/a.map", b"drawn"), release(2)
+    unit.write(SITE, b"mine"), unit.write(STOCK, b"counted"), release(2)
     (visit,) = await run_job(job)
-    assert (visit.error, visit.steps[0].detail[:12]) == (None, "unconfirmed:")
-    assert [unit.read(path) for path in (EXE, SITE, "/App/maps/a.map")] == [
-        b"MZ 2",
-        b"ours",
-        b"drawn",
-    ]
-    assert b"mine" in [path.read_bytes() for path in tmp_path.glob("xdg-state/**/site.ini")]
+    assert visit.summary == "complete, but left 2 changed files"
+    assert [unit.read(path) for path in (EXE, SITE, STOCK)] == [b"MZ 2", b"mine", b"counted"]
     assert ran(*await run_job(job)) == []
-
-    (tmp_path / "other.cab").write_bytes(b"MSCF, and nothing that installs")
-    (visit,) = await run_job(write_job(INSTALL, INSTALL.replace("app", "other")))
-    assert "no new program is listed" in visit.error.message
+    unit.programs.remove("App")
+    assert ran(*await run_job(job)) == ["install", "push"]
 
 
 async def test_a_cabs_file_stays_the_jobs_own_however_often_a_push_changes(tmp_path):
