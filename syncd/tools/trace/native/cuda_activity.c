@@ -9,10 +9,12 @@
 
 #include "cuda_tracing.h"
 
-enum { BUFFER_BYTES = 1 << 18, COLLECT_EVERY_NS = 50 * 1000 * 1000 };
+enum { BUFFER_BYTES = 1 << 20, COLLECT_EVERY_NS = 50 * 1000 * 1000 };
 
 /* Indexed by correlation id. A report arrives long before its entry is reused. */
 static _Atomic(struct record *) origins[1 << 20];
+/* They are cleared as they come back, so that the program's threads need not do it. */
+static _Atomic(uint8_t *) spare_buffers[8];
 static pthread_mutex_t collecting = PTHREAD_MUTEX_INITIALIZER;
 static bool exiting;
 static pid_t owner;
@@ -64,7 +66,7 @@ static void record_work(uint32_t correlation, uint64_t start, uint64_t end, enum
                .a = slot_of(command_for(correlation, kind, work)));
 }
 
-static uint64_t kernel_named(const char *name) {
+uint64_t kernel_named(const char *name) {
     name = name ?: "";
     uint64_t kernel = hash_bytes(name, strlen(name), KIND_KERNEL);
     if (first_time(kernel))
@@ -72,11 +74,11 @@ static uint64_t kernel_named(const char *name) {
     return kernel;
 }
 
-struct record describe_launch(const char *kernel, dim3 grid, dim3 block) {
+struct record describe_launch(uint64_t kernel, dim3 grid, dim3 block) {
     size_t local[] = {block.x, block.y, block.z};
     size_t global[] = {grid.x * local[0], grid.y * local[1], grid.z * local[2]};
     unsigned dimensions = global[2] != 1 ? 3 : global[1] != 1 ? 2 : 1;
-    return (struct record){.b = kernel_named(kernel),
+    return (struct record){.b = kernel,
                            .c = global[0] * global[1] * global[2],
                            .d = record_shape(dimensions, NULL, global, local)};
 }
@@ -99,9 +101,9 @@ static enum direction direction_of(uint8_t copy_kind) {
 static void record_report(const CUpti_Activity *report) {
     if (report->kind == CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL) {
         const CUpti_ActivityKernel9 *kernel = (const void *)report;
-        struct record launch =
-            describe_launch(kernel->name, (dim3){kernel->gridX, kernel->gridY, kernel->gridZ},
-                            (dim3){kernel->blockX, kernel->blockY, kernel->blockZ});
+        dim3 grid = {kernel->gridX, kernel->gridY, kernel->gridZ};
+        dim3 block = {kernel->blockX, kernel->blockY, kernel->blockZ};
+        struct record launch = describe_launch(kernel_named(kernel->name), grid, block);
         RECORD_WORK(kernel, KIND_LAUNCH, .b = launch.b, .c = launch.c, .d = launch.d);
     } else if (report->kind == CUPTI_ACTIVITY_KIND_MEMCPY) {
         const CUpti_ActivityMemcpy5 *copy = (const void *)report;
@@ -116,7 +118,10 @@ static void record_report(const CUpti_Activity *report) {
 }
 
 static void CUPTIAPI provide_buffer(uint8_t **buffer, size_t *size, size_t *most_records) {
-    *buffer = calloc(BUFFER_BYTES, 1);
+    *buffer = NULL;
+    for (size_t index = 0; !*buffer && index < COUNT_OF(spare_buffers); index++)
+        *buffer = atomic_exchange(&spare_buffers[index], NULL);
+    *buffer = *buffer ?: calloc(BUFFER_BYTES, 1);
     *size = *buffer ? BUFFER_BYTES : 0;
     *most_records = 0;
 }
@@ -125,9 +130,12 @@ static void CUPTIAPI read_buffer(CUcontext context, uint32_t stream, uint8_t *bu
                                  size_t used) {
     CUpti_Activity *report = NULL;
     size_t dropped = 0;
-    (void)size;
     while (is_recording() && cuptiActivityGetNextRecord(buffer, used, &report) == CUPTI_SUCCESS)
         record_report(report);
+    if (buffer)
+        memset(buffer, 0, size);
+    for (size_t index = 0; buffer && index < COUNT_OF(spare_buffers); index++)
+        buffer = atomic_exchange(&spare_buffers[index], buffer);
     free(buffer);
     if (cuptiActivityGetNumDroppedRecords(context, stream, &dropped) == CUPTI_SUCCESS && dropped)
         APPEND_TEXT(KIND_UNTRACED, "CUPTI dropped some of its reports");
@@ -172,6 +180,8 @@ static void start_collector(void) {
 }
 
 CUptiResult start_activity(void) {
+    cuptiActivitySetAttribute(CUPTI_ACTIVITY_ATTR_ZEROED_OUT_ACTIVITY_BUFFER, &(size_t){1},
+                              &(uint8_t){true});
     CUptiResult result = cuptiActivityRegisterTimestampCallback(host_time)
                              ?: cuptiActivityRegisterCallbacks(provide_buffer, read_buffer)
                              ?: cuptiActivityEnable(CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL)

@@ -1,6 +1,5 @@
 /* Allocations, and which of them a kernel's arguments point into. */
 #include <cupti.h>
-#include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -10,16 +9,16 @@
 /* A kernel's parameters take at most 32,764 bytes in all. */
 enum { MAX_PARAMETERS = 32764 };
 
-/* The sizes of a kernel's parameters. Asking for them at each launch slowed training by a quarter.
- */
+/* What a function's handle stands for. Asking at each launch slowed training by a quarter.
+ * Layouts are never freed, so that launches read them without a lock. */
 struct layout {
-    uint64_t key;
+    const struct layout *next;
+    uint64_t key, kernel;
     size_t count;
-    uint16_t sizes[];
+    uint16_t sizes[]; /* of its parameters */
 };
 
-static struct layout *layouts[1 << 14];
-static pthread_mutex_t layouts_lock = PTHREAD_MUTEX_INITIALIZER;
+static _Atomic(const struct layout *) layouts[1 << 12];
 static _Atomic uint64_t unloads;
 static _Atomic uint64_t lowest_address = UINT64_MAX, highest_address;
 
@@ -37,10 +36,10 @@ void note_allocation(CUdeviceptr address, size_t size, uint32_t flags) {
 }
 
 void note_addresses(enum kind kind, const void *bytes, size_t size, uint64_t argument) {
-    uint64_t word, low = lowest_address, high = highest_address;
+    uint64_t word, low = lowest_address, high = highest_address, span = high > low ? high - low : 0;
     for (size_t offset = 0; offset + sizeof word <= size; offset += sizeof word) {
         memcpy(&word, (const char *)bytes + offset, sizeof word);
-        if (word >= low && word < high)
+        if (__builtin_expect(word - low < span, false))
             APPEND(kind, .a = word, .b = argument);
     }
 }
@@ -50,7 +49,9 @@ void forget_layouts(void) {
 }
 
 /* NULL if the driver does not give the layout. */
-static struct layout *query_layout(CUfunction function, uint64_t key) {
+static struct layout *query_layout(CUfunction function) {
+    if (!function || !driver.function_parameter || !driver.kernel_parameter)
+        return NULL;
     struct layout *layout = malloc(sizeof *layout + MAX_PARAMETERS * sizeof *layout->sizes);
     if (!layout)
         return NULL;
@@ -70,31 +71,33 @@ static struct layout *query_layout(CUfunction function, uint64_t key) {
         free(layout);
         return NULL;
     }
-    layout->key = key;
     layout->count = count;
     return realloc(layout, sizeof *layout + count * sizeof *layout->sizes) ?: layout;
 }
 
-bool note_arguments(CUfunction function, uint64_t kernel, void **arguments) {
-    if (!function || !arguments || !driver.function_parameter || !driver.kernel_parameter)
-        return false;
-    uint64_t identity[] = {WORD(function), kernel, unloads};
-    uint64_t key = hash_bytes(identity, sizeof identity, 0);
-    struct layout **place = &layouts[key % COUNT_OF(layouts)];
-    pthread_mutex_lock(&layouts_lock);
-    if (!*place || (*place)->key != key) {
-        /* The driver may be busy for long, and other threads' launches must not wait for it. */
-        pthread_mutex_unlock(&layouts_lock);
-        struct layout *layout = query_layout(function, key);
-        if (!layout)
-            return false;
-        pthread_mutex_lock(&layouts_lock);
-        free(*place);
-        *place = layout;
-    }
-    for (size_t index = 0; index < (*place)->count; index++)
-        if (arguments[index])
-            note_addresses(KIND_POINTER, arguments[index], (*place)->sizes[index], index);
-    pthread_mutex_unlock(&layouts_lock);
-    return true;
+static const struct layout *layout_of(CUfunction function, const char *name) {
+    uint64_t key = hash_bytes(&function, sizeof function, unloads);
+    __auto_type chain = &layouts[key % COUNT_OF(layouts)];
+    for (const struct layout *known = *chain; known; known = known->next)
+        if (known->key == key)
+            return known;
+    struct layout *layout = query_layout(function);
+    if (!layout)
+        return NULL;
+    layout->key = key;
+    layout->kernel = kernel_named(name);
+    /* Another thread's new entry may be lost here, and is then asked for again. */
+    layout->next = *chain;
+    return *chain = layout;
+}
+
+uint64_t note_arguments(CUfunction function, const char *name, void **arguments) {
+    const struct layout *layout = layout_of(function, name);
+    if (!layout || !arguments)
+        APPEND(KIND_ESCAPE);
+    else
+        for (size_t index = 0; index < layout->count; index++)
+            if (arguments[index])
+                note_addresses(KIND_POINTER, arguments[index], layout->sizes[index], index);
+    return layout ? layout->kernel : kernel_named(name);
 }

@@ -18,10 +18,11 @@ enum { MAX_POINTER_TABLE_BYTES = 16384 };
 static _Atomic int captures;
 static _Atomic uint64_t destroyed_streams;
 
+/* A part's times are both its call's start, which saves half of the readings of the clock. */
 static struct record *begin_part(const struct step *step, enum kind kind, struct record *fields) {
     fields->call = step->call->call;
     fields->flags |= FLAG_PART;
-    fields->start = host_time();
+    fields->start = step->call->start;
     struct record *part = append(kind, fields, NULL);
     if (kind == KIND_LAUNCH || kind == KIND_TRANSFER)
         expect_activity(step->data->correlationId, part);
@@ -91,22 +92,21 @@ static struct record *begin_launch(const struct step *step, CUfunction function,
                                    dim3 grid, dim3 block, void **arguments) {
     if (!is_recording())
         return NULL;
-    struct record launch = describe_launch(step->data->symbolName, grid, block);
+    uint64_t kernel = note_arguments(function, step->data->symbolName, arguments);
+    struct record launch = describe_launch(kernel, grid, block);
     launch.a = queue_for(step, stream);
-    if (!note_arguments(function, launch.b, arguments))
-        APPEND(KIND_ESCAPE);
     return begin_part(step, KIND_LAUNCH, &launch);
 }
 
 void record_refused_launch(const struct step *step, int32_t status) {
-    struct record launch;
+    dim3 grid, block;
     switch (step->id & ~RUNTIME_CALL) {
     case CUPTI_RUNTIME_TRACE_CBID_cudaLaunchKernel_v7000:
     case CUPTI_RUNTIME_TRACE_CBID_cudaLaunchKernel_ptsz_v7000:
     case CUPTI_RUNTIME_TRACE_CBID_cudaLaunchCooperativeKernel_v9000:
     case CUPTI_RUNTIME_TRACE_CBID_cudaLaunchCooperativeKernel_ptsz_v9000: {
         const cudaLaunchKernel_v7000_params *p = step->data->functionParams;
-        launch = describe_launch(step->data->symbolName, p->gridDim, p->blockDim);
+        grid = p->gridDim, block = p->blockDim;
         break;
     }
     case CUPTI_RUNTIME_TRACE_CBID_cudaLaunchKernelExC_v11060:
@@ -114,14 +114,15 @@ void record_refused_launch(const struct step *step, int32_t status) {
         const cudaLaunchKernelExC_v11060_params *p = step->data->functionParams;
         if (!p->config)
             return;
-        launch = describe_launch(step->data->symbolName, p->config->gridDim, p->config->blockDim);
+        grid = p->config->gridDim, block = p->config->blockDim;
         break;
     }
     default:
         return;
     }
+    struct record launch = describe_launch(kernel_named(step->data->symbolName), grid, block);
     launch.status = status;
-    launch.end = host_time();
+    launch.end = step->call->start;
     begin_part(step, KIND_LAUNCH, &launch);
 }
 
@@ -231,7 +232,7 @@ static void note_success(const struct step *step) {
 void end_step(const struct step *step, struct record *part, CUresult status) {
     if (part) {
         part->status = status;
-        part->end = host_time();
+        part->end = part->start;
     }
     if (status == CUDA_SUCCESS)
         note_success(step);

@@ -51,8 +51,8 @@ void forget_streams(void);
 /* For a failed runtime call that never reached the driver. Does nothing unless it is a launch. */
 void record_refused_launch(const struct step *step, int32_t status);
 
-/* Records the allocations that they point into. False if they cannot be read. */
-bool note_arguments(CUfunction function, uint64_t kernel, void **arguments);
+/* Records the allocations that they may point into, and returns the kernel's id. */
+uint64_t note_arguments(CUfunction function, const char *name, void **arguments);
 /* Call when kernels are unloaded, since their handles can then be reused. */
 void forget_layouts(void);
 void note_allocation(CUdeviceptr address, size_t size, uint32_t flags);
@@ -71,7 +71,8 @@ void silence_query(CUpti_SubscriberHandle subscriber, CUpti_CallbackDomain domai
 /* The device's work under this correlation id belongs to `origin`: a command or a call. */
 void expect_activity(uint32_t correlation, struct record *origin);
 uint64_t queue_of_stream(uint32_t device, uint32_t stream);
+uint64_t kernel_named(const char *name);
 /* The record of a launch, without its queue. */
-struct record describe_launch(const char *kernel, dim3 grid, dim3 block);
+struct record describe_launch(uint64_t kernel, dim3 grid, dim3 block);
 CUptiResult start_activity(void);
 void collect_all_activity(void);
