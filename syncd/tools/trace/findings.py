@@ -94,7 +94,6 @@ class Dataflow:
         self._latest_binding = binding
         for argument in binding.arguments:
             buffer = argument.buffer
-            buffer.used = buffer.root.used = True
             # Drivers do not enforce a buffer's flags, and programs such as hashcat rely on that.
             if argument.parameter.may_read:
                 self._contents_of(buffer).read(buffer.offset, buffer.offset + buffer.size)

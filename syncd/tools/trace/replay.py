@@ -100,6 +100,8 @@ class KernelState:
             binding = Binding(len(bindings), self.kernel, arguments, self.scalars)
             self.known_bindings[passed] = binding
             bindings.append(binding)
+            for _, buffer in passed:
+                buffer.used = buffer.root.used = True
         return binding
 
     def failed_binding(self, passed: BufferArguments) -> Binding:
@@ -357,14 +359,14 @@ class Replay:
             return
         state = self._kernel(caller.handles, record.b)
         if caller.handles.process.is_cuda:
-            state.binding = state.bind(tuple(pointers), self._trace.bindings)
-            self._allow_for_stored_pointers(caller.handles.allocations, state.binding)
-        elif state.binding is None:
-            state.binding = state.bind(state.buffers(), self._trace.bindings)
-        binding = state.binding
+            binding = state.bind(tuple(pointers), self._trace.bindings)
+            self._allow_for_stored_pointers(caller.handles.allocations, binding)
+        else:
+            binding = state.binding or state.bind(state.buffers(), self._trace.bindings)
+            state.binding = binding
+            self.dataflow.launch(binding)
         if self._enqueue(caller, record, binding.index).waits_for_host:
             self._stop_tracking_arguments(binding.index)
-        self.dataflow.launch(binding)
 
     def _allow_for_stored_pointers(self, allocations: Allocations, binding: Binding) -> None:
         """A CUDA kernel can reach any allocation, through an address that it finds in memory."""
