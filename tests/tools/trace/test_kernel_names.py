@@ -1,4 +1,4 @@
-"""The sample lists kernels that PyTorch 2.11 launched for programs/transformer.py on an H100."""
+"""The sample lists kernels that PyTorch 2.11 launched to train a transformer on an H100."""
 
 from pathlib import Path
 
