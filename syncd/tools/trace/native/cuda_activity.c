@@ -40,7 +40,10 @@ static struct record *command_for(uint32_t correlation, enum kind kind, struct r
     struct record *marked = *entry, *origin = (struct record *)(WORD(marked) & ~REPORTED);
     if (origin && origin == marked && origin->kind == kind) {
         *entry = (struct record *)(WORD(origin) | REPORTED);
-        origin->b = work->b;
+        /* Only the report knows a copy's direction. But after a module is unloaded, reports can
+         * give the name of one of its kernels to another. */
+        if (kind == KIND_TRANSFER || origin->b == kernel_named(NULL))
+            origin->b = work->b;
         return origin;
     }
     work->flags = FLAG_PART | FLAG_DERIVED;
