@@ -23,6 +23,7 @@ _PATTERN, _REPEATS = 0x4015, 0x4223
 _TASK_START, _TASK_DUE, _TASK_DONE = 0x4104, 0x4105, 0x410F
 _REMINDER_MINUTES, _REMINDER_ON, _REMINDER_SOUND, _REMINDER_OPTIONS = 0x4501, 0x4503, 0x4509, 0x450A
 
+_MAY_BE_LOCAL_TIME = "check that hour, since a handheld may store local time instead"
 _END_OF_DAY = time(23, 59)
 _IS_ALL_DAY = {1: True, 2: False}
 _CLASSES = {0: "PUBLIC", 1: "PRIVATE", 2: "PRIVATE", 3: "CONFIDENTIAL"}
@@ -84,6 +85,8 @@ def to_events(fields: Fields, uid: str, on_lost: OnLostRecurrence) -> list[Compo
     first = fields.day(_START) if _is_all_day(fields) else start
     if first is None:
         raise InvalidInput("it has no start")
+    if isinstance(first, datetime):
+        fields.guesses[_MAY_BE_LOCAL_TIME] = f"{first:%Y-%m-%d %H:%M} UTC"
     return [_event(fields, uid, first, length)]
 
 

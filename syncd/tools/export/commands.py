@@ -78,6 +78,7 @@ async def export(
     else:
         for name, count in report.unmapped.items():
             notify(f"not exported: {name}, in {count_of(count, kind.noun)}")
+        notify(*report.notes)
         if not to_stdout:
             print_line(f"Exported {count_of(report.records, kind.noun)} to {file}")
     finish(report.failures)

@@ -20,7 +20,7 @@ from syncd.tools.export import calendar
 from syncd.tools.export.contacts import name_and_number, to_vcard
 from syncd.tools.export.records import Fields, Kind
 from syncd.util.durable import Versioned, decode, write_atomically
-from syncd.util.text import WrongEncoding
+from syncd.util.text import WrongEncoding, count_of
 from syncd.wince.databases import Database, Record
 
 # A record, its title, and a detail that tells it from others with that title: a number or a time.
@@ -102,6 +102,7 @@ class ExportReport:
     records: int = 0
     unmapped: dict[str, int] = field(default_factory=dict)
     failures: list[Failure] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
 
 def convert(
@@ -118,7 +119,9 @@ def convert(
     def fail(title: str, outcome: str, cause: str) -> None:
         report.failures.append(Failure(title, f"{title!r} is {outcome}: {cause}"))
 
-    for (record, title, _), uid in zip(described, known.assign(described), strict=True):
+    earlier, guesses = set[str]().union(*known.uids.values()), dict[str, str]()
+    uids = dict(zip(known.assign(described), described, strict=True))
+    for uid, (record, title, _) in uids.items():
         fields = Fields(record, code_page)
         try:
             if kind is Kind.CONTACTS:
@@ -134,5 +137,14 @@ def convert(
         else:
             report.records += 1
             unmapped.update(fields.unmapped())
+            for doubt, value in fields.guesses.items():
+                guesses.setdefault(doubt, f"{title!r} is written with {value}; {doubt}")
+    report.notes += guesses.values()
+    new = [title for uid, (_, title, _) in uids.items() if uid not in earlier]
+    if new and earlier - uids.keys():
+        report.notes.append(
+            f"no earlier export had {count_of(len(new), kind.noun)}, such as {new[0]!r}; "
+            "if you renamed one, remove the old entry after importing"
+        )
     report.unmapped = dict(sorted(unmapped.items()))
     return b"".join(cards) if kind is Kind.CONTACTS else calendar.to_calendar(components), report

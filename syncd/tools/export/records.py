@@ -5,7 +5,7 @@ The command's help imports this, so it imports no converter.
 
 import re
 from collections.abc import Mapping
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC, date, datetime, time, timedelta
 from enum import StrEnum
 from typing import Self, TypeVar
 
@@ -19,6 +19,12 @@ NOTE_BLOB = 0x0017
 
 _NO_DATE = datetime(4501, 1, 1, tzinfo=UTC)
 _EPOCH = datetime(1601, 1, 1, tzinfo=UTC)
+_FURTHEST_EAST = timedelta(hours=13, minutes=45)
+# These times in UTC are midnight on both sides of the date line.
+_SHARED_MIDNIGHTS = {
+    time(10): "such dates are a day early if the handheld's zone is UTC+14",
+    time(11): "such dates are a day late if the handheld's zone is UTC-11",
+}
 _RICH_NOTE = b"{\\pwi"
 _CONTROLS = re.compile("[\0-\x08\x0b-\x1f\x7f]")
 _INTEGERS = (ValueType.I16, ValueType.I32, ValueType.U16, ValueType.U32, ValueType.BOOL)
@@ -81,6 +87,8 @@ class Fields:
     def __init__(self, record: Record, code_page: str | None = None) -> None:
         self._record, self._code_page = record, code_page
         self._unread = set(record.properties)
+        # Each doubt that only the user can settle, with the value that was written.
+        self.guesses: dict[str, str] = {}
 
     def with_values(self, *values: Property) -> Self:
         """A copy in which these properties take the place of any with the same id."""
@@ -132,9 +140,11 @@ class Fields:
         """A date is stored as midnight: either as it is, or converted to UTC from local time."""
         if (moment := self.moment(id)) is None:
             return None
-        # This gives the right day for each time zone from UTC-10 to UTC+13.
         could_be_midnight = moment.minute % 15 == 0 and not moment.second
-        return (moment + timedelta(hours=13 * could_be_midnight)).date()
+        day = (moment + _FURTHEST_EAST * could_be_midnight).date()
+        if doubt := _SHARED_MIDNIGHTS.get(moment.time()):
+            self.guesses[doubt] = str(day)
+        return day
 
     def categories(self) -> list[str]:
         return [name for part in self.text(CATEGORIES).split(",") if (name := part.strip())]

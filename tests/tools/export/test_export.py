@@ -196,6 +196,29 @@ def test_a_task_is_due_later_than_it_starts(due_day):
     assert (task.dtstart.value.day, task.due.value.day) == (1, due_day)
 
 
+@pytest.mark.parametrize(
+    ("stored", "day", "doubt"),
+    [("09:30", 1, ""), ("10:00", 1, "UTC+14"), ("10:15", 2, ""), ("11:00", 2, "UTC-11")],
+)
+def test_a_midnight_near_the_date_line(stored, day, doubt):
+    (task,), report = exported(Kind.TASKS, [time(0x4105, f"2004-03-01 {stored}")])
+    assert task.due.value == date(2004, 3, day)
+    assert [note.split()[-1] for note in report.notes] == doubt.split()
+
+
+def test_the_user_is_told_what_only_they_can_check():
+    known = KnownUids()
+
+    def notes(*subjects):
+        records = ([text(0x37, subject), *MEETING[1:]] for subject in subjects)
+        return convert(Kind.CALENDAR, database("", *records), known)[1].notes
+
+    for subjects in (["Survey"], ["Survey", "Lunch"], ["Survey"]):
+        [hour] = notes(*subjects)
+        assert hour.startswith("'Survey' is written with 2004-03-01 08:00 UTC; check that hour")
+    assert "no earlier export had 1 appointment, such as 'Dinner'" in notes("Survey", "Dinner")[1]
+
+
 def test_uids_outlast_edits_and_restores_and_are_never_shared():
     known = KnownUids()
 
