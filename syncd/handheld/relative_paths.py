@@ -1,5 +1,6 @@
 """Paths inside a folder, with `/`: their keys on either side, and the patterns that select them."""
 
+import fnmatch
 import itertools
 import re
 import unicodedata
@@ -16,6 +17,8 @@ MAX_NAME_BYTES = 255
 MAX_PATTERN_LENGTH = 1024
 # What LibreOffice, Microsoft Office, Vim, Emacs and Kate keep beside a file while it is open.
 _EDITORS_FILES = (".~lock.*#", "~$*", ".*.sw[g-p]", ".#*", "[#]*#", ".*.kate-swp")
+# One expression, since every file's name is tried.
+_EDITORS_NAME = re.compile("|".join(map(fnmatch.translate, _EDITORS_FILES)), re.IGNORECASE)
 
 _HOW = "Write it as in .gitignore, with / between folders: *.tmp, cache/, /logs/*.txt."
 # A Windows-style separator would be read as an escape and match nothing, so `collect` would take
@@ -106,7 +109,6 @@ class Excludes:
     def __init__(self, patterns: Sequence[str], include: Sequence[str] = ()) -> None:
         self._exclude = Patterns(patterns)
         self._include = Patterns(include) if include else None
-        self._editors = Patterns(_EDITORS_FILES)
         # `*.xls` is not meant to take the lock file `~$a.xls`.
         self._by_name = Patterns([one for one in include if not name_of(one).startswith("*")])
         # An unset shell variable can cause this. The run would copy nothing, yet succeed.
@@ -124,7 +126,7 @@ class Excludes:
 
     def is_editors_file(self, key: str) -> bool:
         """Whether a file is named like a lock or swap file, and no pattern asks for it."""
-        if not self._editors.check(key, False):
+        if not _EDITORS_NAME.match(name_of(key)):
             return False
         return self._exclude.check(key, False) is None and not self._by_name.check(key, False)
 

@@ -64,10 +64,14 @@ async def test_calls_and_reads(idle_sync, generation, report):
 
 
 async def test_growth(idle_sync, report):
-    """Linear growth makes a file cost as much in the last 90,000 as in the first 10,000."""
-    base, small, large = [(await idle_sync("modern", files))[1] for files in (100, 10_000, 100_000)]
+    """Linear growth makes a file cost as much in the last 90,000 as in the first 10,000.
+
+    The base is one file. With 100, a run opens files until it has made as many calls as listing
+    10,000 takes, so those would seem to cost no time on the link.
+    """
+    base, small, large = [(await idle_sync("modern", files))[1] for files in (1, 10_000, 100_000)]
     for name, least, middle, most in zip(Cost._fields, base, small, large, strict=True):
-        ratio = ((most - middle) / 90_000) / ((middle - least) / 9_900)
-        detail = f"{least:.2f} at 100 files, {middle:.2f} at 10,000, {most:.2f} at 100,000"
+        ratio = ((most - middle) / 90_000) / ((middle - least) / 9_999)
+        detail = f"{least:.2f} at 1 file, {middle:.2f} at 10,000, {most:.2f} at 100,000"
         subject = f"idle sync, {name.replace('_', ' ')} for each further file"
         report(subject, ratio, "times that of the first 10,000", at_most=1.5, detail=detail)
