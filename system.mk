@@ -62,6 +62,7 @@ deb:
 	rm -rf build/deb dist/syncd_*.deb
 	mkdir -p build/deb/syncd dist
 	umask 022; cp -R --no-preserve=mode $(DEB_SOURCES) build/deb/syncd
+	find build/deb -name __pycache__ -prune -exec rm -r {} +
 	cd build/deb/syncd && chmod +x debian/rules && \
 		printf 'syncd (%s) unstable; urgency=medium\n\n  * %s\n\n -- %s  %s\n' "$(VERSION)" \
 		"CHANGELOG.md lists the changes, with each upgrade step." \
