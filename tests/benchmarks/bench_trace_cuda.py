@@ -3,8 +3,7 @@
 It needs an NVIDIA GPU, and a Python with PyTorch: `python3`, or the one named in TORCH_PYTHON.
 
 Processes differ in speed by some percent, and so do moments. So each way of running has several
-processes, and all take turns at short bursts. What a process pays only once is left out: the
-profiler's start and stop, and the trace's first device queries.
+processes, and all take turns at short bursts. The profiler's start and stop are left out.
 """
 
 import gzip

@@ -95,7 +95,7 @@ async def trace(
     ] = None,
     all_calls: Annotated[
         bool,
-        typer.Option("--all-calls", help="Record CUDA's device queries beyond the first 100,000."),
+        typer.Option("--all-calls", help="Record CUDA's queries too, such as cudaGetDevice."),
     ] = False,
 ) -> None:
     """Run an OpenCL or CUDA program, and show what it did on the device.

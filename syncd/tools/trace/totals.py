@@ -12,7 +12,7 @@ from syncd.tools.trace.records import Direction, Flag, Kind, Table
 
 _NANOSECONDS = 1e9
 _MAX_SIZES = 32
-# native/cuda_queries.c stops recording these after a while.
+# Kept records can hold only the first of these calls, which FLAG_QUERY on a note then says.
 LIMITED_QUERIES = (
     "cudaGetDevice",
     "cuCtxGetDevice",

@@ -17,7 +17,6 @@ from syncd.tools.trace.libraries import (
 from syncd.tools.trace.reading import read_trace
 from syncd.tools.trace.recording import Rule, create_rules
 from syncd.tools.trace.records import Run, create_records, open_records
-from syncd.tools.trace.totals import LIMITED_QUERIES
 from tests.support.programs import needs
 from tests.support.tracing import OPENCL_HEADER, STRICT
 
@@ -88,8 +87,3 @@ def test_every_custom_call_has_its_wrapper():
     code = "".join(path.read_text() for path in SOURCES.glob("opencl_*.c"))
     listed = re.findall(r"CUSTOM\(\d+, (\w+)", (SOURCES / "opencl_calls.h").read_text())
     assert listed and sorted(listed) == sorted(re.findall(r"(?m)^WRAPPER\([^,]+, (\w+)", code))
-
-
-def test_c_and_python_limit_the_same_queries():
-    names = re.findall(r'"(cu\w+)"', (SOURCES / "cuda_queries.c").read_text())
-    assert sorted(names) == sorted(LIMITED_QUERIES)

@@ -1,7 +1,9 @@
 /* The library that the CUDA driver loads through CUDA_INJECTION64_PATH: it records every call. */
+#include <cupti_driver_cbid.h>
 #include <cupti_runtime_cbid.h>
 #include <stdatomic.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "cuda_tracing.h"
@@ -10,13 +12,7 @@ static const struct {
     const char *part_of_name;
     enum trait trait;
 } name_traits[] = {
-    /* These are the compiler's own calls, or return no status, or an earlier call's. */
-    {"__cu", TRAIT_IGNORED},
-    {"cudaGetLastError", TRAIT_IGNORED},
-    {"cudaPeekAtLastError", TRAIT_IGNORED},
-    {"cudaGetErrorName", TRAIT_IGNORED},
-    {"cudaGetErrorString", TRAIT_IGNORED},
-    {"cudaCreateChannelDesc", TRAIT_IGNORED},
+    {"__cu", TRAIT_IGNORED}, /* the compiler's own calls */
     {"cudaDeviceReset", TRAIT_RESETS | TRAIT_UNLOADS},
     {"cuCtxDestroy", TRAIT_RESETS | TRAIT_UNLOADS},
     {"cuDevicePrimaryCtxReset", TRAIT_RESETS | TRAIT_UNLOADS},
@@ -31,11 +27,21 @@ static const struct {
     {"EndCapture", TRAIT_ENDS_CAPTURE},
 };
 
+/* These return no status, or an earlier call's. */
+static const char without_status[] =
+    " cudaGetLastError cudaPeekAtLastError cudaGetErrorName cudaGetErrorString"
+    " cudaCreateChannelDesc ";
+/* These only ask about the device, the context, a stream or a kernel. PyTorch makes 5,000 of them
+ * in a training step of 300 launches, and recording them slows it by a third. */
+static const char queries[] =
+    " cudaGetDevice cuCtxGetDevice cuCtxGetCurrent cuDevicePrimaryCtxGetState"
+    " cudaDeviceGetAttribute cuDeviceGetAttribute cudaStreamIsCapturing cuStreamIsCapturing"
+    " cuKernelGetName cuKernelGetAttribute cuKernelGetFunction ";
+
 static CUpti_SubscriberHandle subscriber;
 static _Thread_local struct caller {
     unsigned depth;
     bool in_callback, has_part;
-    uint16_t query; /* the limited query that is being recorded, or 0 */
     struct record *call;
 } this_thread;
 
@@ -48,8 +54,6 @@ static unsigned traits_of(uint16_t call, const char *name) {
     for (size_t index = 0; index < COUNT_OF(name_traits); index++)
         if (strstr(name, name_traits[index].part_of_name))
             traits |= name_traits[index].trait;
-    if (is_limited_query(name))
-        traits |= TRAIT_LIMITED_QUERY;
     return known[call] = traits | TRAIT_KNOWN;
 }
 
@@ -94,22 +98,6 @@ static void leave(struct caller *thread, const struct step *step) {
         end_call(thread->call, status == CUDA_ERROR_NOT_READY ? CUDA_SUCCESS : status);
 }
 
-static void on_limited_query(struct caller *thread, struct step *step,
-                             CUpti_CallbackDomain domain) {
-    if (step->data->callbackSite == CUPTI_API_ENTER) {
-        if (!thread->depth && begin_query()) {
-            thread->query = step->id;
-            enter(thread, step);
-        }
-    } else if (thread->query == step->id) {
-        leave(thread, step);
-        thread->query = 0;
-        end_query();
-    } else {
-        silence_query(subscriber, domain, step->id & ~RUNTIME_CALL);
-    }
-}
-
 static void CUPTIAPI on_event(void *unused, CUpti_CallbackDomain domain, CUpti_CallbackId id,
                               const void *details) {
     (void)unused;
@@ -129,13 +117,28 @@ static void CUPTIAPI on_event(void *unused, CUpti_CallbackDomain domain, CUpti_C
     if (step.traits & TRAIT_UNLOADS)
         forget_layouts();
     thread->in_callback = true;
-    if (step.traits & TRAIT_LIMITED_QUERY)
-        on_limited_query(thread, &step, domain);
-    else if (data->callbackSite == CUPTI_API_ENTER)
+    if (data->callbackSite == CUPTI_API_ENTER)
         enter(thread, &step);
     else
         leave(thread, &step);
     thread->in_callback = false;
+}
+
+/* Calls are chosen by name, since older headers lack some of their ids. */
+static CUptiResult enable_calls(CUpti_CallbackDomain domain, CUpti_CallbackId count) {
+    bool wants_queries = *(secure_getenv("SYNCD_TRACE_ALL_CALLS") ?: "");
+    CUptiResult result = cuptiEnableDomain(1, subscriber, domain);
+    for (CUpti_CallbackId id = 1; !result && id < count; id++) {
+        const char *name = NULL;
+        char word[128];
+        if (cuptiGetCallbackName(domain, id, &name) || !name)
+            continue;
+        /* A version or a variant follows the first underscore. */
+        snprintf(word, sizeof word, " %.*s ", (int)strcspn(name, "_"), name);
+        if (strstr(without_status, word) || (!wants_queries && strstr(queries, word)))
+            result = cuptiEnableCallback(0, subscriber, domain, id);
+    }
+    return result;
 }
 
 static CUptiResult subscribe(void) {
@@ -145,11 +148,8 @@ static CUptiResult subscribe(void) {
                                       CUPTI_CBID_RESOURCE_MODULE_UNLOAD_STARTING)
                ?: cuptiEnableCallback(1, subscriber, CUPTI_CB_DOMAIN_RESOURCE,
                                       CUPTI_CBID_RESOURCE_STREAM_DESTROY_STARTING)
-               ?: cuptiEnableDomain(1, subscriber, CUPTI_CB_DOMAIN_DRIVER_API)
-               ?: cuptiEnableDomain(1, subscriber, CUPTI_CB_DOMAIN_RUNTIME_API)
-               /* It is never recorded, and programs call it after each launch. */
-               ?: cuptiEnableCallback(0, subscriber, CUPTI_CB_DOMAIN_RUNTIME_API,
-                                      CUPTI_RUNTIME_TRACE_CBID_cudaGetLastError_v3020);
+               ?: enable_calls(CUPTI_CB_DOMAIN_DRIVER_API, CUPTI_DRIVER_TRACE_CBID_SIZE)
+               ?: enable_calls(CUPTI_CB_DOMAIN_RUNTIME_API, CUPTI_RUNTIME_TRACE_CBID_SIZE);
 }
 
 /* Reports success whatever happens, so that the program runs as it would untraced. */
@@ -158,7 +158,6 @@ EXPORTED int InitializeInjection(void) {
     if (started || !start_recording(FLAG_CUDA))
         return 1;
     started = true;
-    read_query_limit();
     find_driver();
     CUptiResult result = subscribe();
     if (result != CUPTI_SUCCESS) {

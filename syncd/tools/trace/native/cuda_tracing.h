@@ -32,7 +32,6 @@ enum trait {
     TRAIT_HIDES_ACCESS = 1 << 6,
     TRAIT_BEGINS_CAPTURE = 1 << 7,
     TRAIT_ENDS_CAPTURE = 1 << 8,
-    TRAIT_LIMITED_QUERY = 1 << 9,
 };
 
 /* A driver call, and the call of the program's that it serves: itself or a runtime call. */
@@ -58,15 +57,6 @@ void forget_layouts(void);
 void note_allocation(CUdeviceptr address, size_t size, uint32_t flags);
 /* Appends a record of `kind` for each word that may point into an allocation. */
 void note_addresses(enum kind kind, const void *bytes, size_t size, uint64_t argument);
-
-void read_query_limit(void);
-bool is_limited_query(const char *name);
-/* False once the limit is reached. Otherwise record the query, and call end_query after it. */
-bool begin_query(void);
-void end_query(void);
-/* Switches off the query's callback, if the limit is reached. */
-void silence_query(CUpti_SubscriberHandle subscriber, CUpti_CallbackDomain domain,
-                   CUpti_CallbackId id);
 
 /* The device's work under this correlation id belongs to `origin`: a command or a call. */
 void expect_activity(uint32_t correlation, struct record *origin);
