@@ -44,7 +44,7 @@ from syncd.util.durations import as_seconds
 from syncd.util.text import format_size
 from syncd.wince.rapi import calls
 from syncd.wince.registry_values import KeyPath
-from syncd.wince.win32 import MISSING, Attribute, CallFailed
+from syncd.wince.win32 import MISSING, Attribute, CallFailed, suppress_missing
 
 DEFAULT_TIMEOUT = 300.0
 # A finished installer has deleted its CAB and listed its program. After either, wait this long
@@ -279,12 +279,9 @@ class Programs:
         await apply_document(self._session, xml, f"cannot remove {name}")
 
     async def _subkeys(self, key: KeyPath) -> list[str] | None:
-        try:
+        with suppress_missing():
             return (await self._registry.read(key)).subkeys
-        except CallFailed as failure:
-            if failure.code not in MISSING:
-                raise
-            return None
+        return None
 
     async def _is_marked_installed(self, name: str) -> bool:
         mark = await self._registry.find(_KNOWN.child(name), "Instl")

@@ -25,7 +25,7 @@ from syncd.wince.registry_values import (
     check_name,
 )
 from syncd.wince.setup_files import read_provisioning_file, refusals_in
-from syncd.wince.win32 import MISSING, CallFailed, Error
+from syncd.wince.win32 import MISSING, CallFailed, Error, suppress_missing
 
 MAX_KEYS = 200_000
 MAX_ITEMS_IN_A_KEY = 65_536
@@ -88,12 +88,9 @@ class Registry:
             return await self._query(handle, name, f"cannot read {_describe(path, name)}")
 
     async def find(self, key: Key, name: str = "") -> RegistryValue | None:
-        try:
+        with suppress_missing():
             return await self.get(key, name)
-        except CallFailed as failure:
-            if failure.code not in MISSING:
-                raise
-            return None
+        return None
 
     async def set(
         self, key: Key, name: str, value: RegistryValue | Content, type: int | str | None = None
@@ -141,32 +138,27 @@ class Registry:
         """Each change that is not in effect, by a sentence that says so without giving its data."""
         found: dict[str, Section] = {}
         for section in sections:
-            try:
+            with suppress_missing():
                 async with self._opened(section.key) as handle:
                     if section.delete:
                         found[f"{section.key} is there"] = section
                     for change in () if section.delete else section.assignments:
                         if fault := await self._fault(handle, section.key, change):
                             found[fault] = replace(section, assignments=[change])
-            except CallFailed as failure:
-                if failure.code not in MISSING:
-                    raise
-                if not section.delete:
-                    fault = f"{section.key} is missing"
-                    earlier = found[fault].assignments if fault in found else []
-                    found[fault] = replace(section, assignments=earlier + section.assignments)
+                continue
+            if not section.delete:
+                fault = f"{section.key} is missing"
+                earlier = found[fault].assignments if fault in found else []
+                found[fault] = replace(section, assignments=earlier + section.assignments)
         return found
 
     async def _fault(self, handle: int, path: KeyPath, change: Assignment) -> str | None:
         described, wanted = _describe(path, change.name), change.value
-        try:
+        with suppress_missing():
             value = await self._query(handle, change.name, f"cannot read {described}")
-        except CallFailed as failure:
-            if failure.code not in MISSING:
-                raise
-            return f"{described} is missing" if wanted else None
-        same = wanted and (wanted.type, wanted.content) == (value.type, value.content)
-        return None if same else f"{described} differs"
+            same = wanted and (wanted.type, wanted.content) == (value.type, value.content)
+            return None if same else f"{described} differs"
+        return f"{described} is missing" if wanted else None
 
     async def import_file(self, path: LocalPath, *, encoding: str | None = None) -> list[Failure]:
         """`apply` a file. If any line of it is wrong, nothing is changed.
@@ -185,14 +177,14 @@ class Registry:
 
     async def _apply(self, section: Section, failures: list[Failure]) -> None:
         if section.delete:
-            with _as_line(section.line, missing_ok=True):
+            with _as_line(section.line), suppress_missing():
                 await self.delete_key(section.key, recursive=True)
             return
         with _as_line(section.line):
             async with self._opened(section.key, create=True) as handle:
                 for change in section.assignments:
-                    deletes = change.value is None
-                    with recorded(failures, section.key), _as_line(change.line, missing_ok=deletes):
+                    tolerance = nullcontext() if change.value else suppress_missing()
+                    with recorded(failures, section.key), _as_line(change.line), tolerance:
                         await self._assign(handle, section.key, change)
 
     async def _assign(self, handle: int, path: KeyPath, assignment: Assignment) -> None:
@@ -290,13 +282,11 @@ async def _enumerate(at: Callable[[int], Awaitable[Item]], call: str, what: str)
 
 
 @contextmanager
-def _as_line(line: int, *, missing_ok: bool = False) -> Iterator[None]:
+def _as_line(line: int) -> Iterator[None]:
     """Add the `.reg` file's line number to a refusal."""
     try:
         yield
     except CallFailed as failure:
-        if missing_ok and failure.code in MISSING:
-            return
         if line:
             raise SyncdError(f"line {line}: {failure.message}", failure.advice) from failure
         raise

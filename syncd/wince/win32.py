@@ -1,5 +1,7 @@
 """The Win32 vocabulary that RAPI borrows: error codes, file flags, times and letter case."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 
 from syncd.errors import SyncdError
@@ -102,6 +104,16 @@ class CallFailed(SyncdError):
         number = f"{self.code:#x}" if self.code > 0xFFFF else f"{self.code:d}"
         self.cause = _CAUSES.get(self.code, f"Windows error {number}")
         super().__init__(f"{what}: {self.cause}" if what else self.cause, _ADVICE.get(self.code))
+
+
+@contextmanager
+def suppress_missing() -> Iterator[None]:
+    """Leave the block if a file or a key is not there. Any other refusal is raised."""
+    try:
+        yield
+    except CallFailed as failure:
+        if failure.code not in MISSING:
+            raise
 
 
 def hresult(code: int) -> int:

@@ -5,7 +5,7 @@ import glob
 import os
 import shutil
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -30,7 +30,7 @@ from syncd.tools.batch.units import PLACEHOLDERS, Unit, fill_path, owner_of, set
 from syncd.tools.sync.folder import NoRemoteFolder, sync_folder
 from syncd.tools.sync.models import Action, SyncMode, SyncOptions, TooManyDeletions
 from syncd.util.text import count_of, format_size
-from syncd.wince.win32 import MISSING, CallFailed
+from syncd.wince.win32 import suppress_missing
 
 _BEFORE_WIPE = "before-wipe-"
 _OPTIONAL_ADVICE = "Correct the path, or add optional = true to the step if it may be missing."
@@ -77,14 +77,9 @@ class Delete(Step):
 
 async def existing(files: Files, pattern: str) -> list[Entry]:
     """What matches a path or a wildcard, which is nothing if its folder is missing."""
-    try:
+    with suppress(NotFound), suppress_missing():
         return await files.find(pattern)
-    except NotFound:
-        return []
-    except CallFailed as failure:
-        if failure.code not in MISSING:
-            raise
-        return []
+    return []
 
 
 def _is_within(path: str, pattern: str) -> bool:
@@ -163,6 +158,8 @@ class _LocalFolderStep(Step):
 class _TakingStep(_LocalFolderStep):
     """A step that takes files from paths that a handheld may not have yet."""
 
+    template_keys: ClassVar[Mapping[str, Escape]] = {"local": as_file_name, "remote": as_file_name}
+
     optional: bool = Field(False, description="A `remote` that is missing is no error.")
 
     async def _do_without(self, path: str, context: Context) -> None:
@@ -181,8 +178,6 @@ class _TakingStep(_LocalFolderStep):
 
 
 class Pull(_TakingStep):
-    template_keys: ClassVar[Mapping[str, Escape]] = {"local": as_file_name, "remote": as_file_name}
-
     action: Literal["pull"] = Field(description="Copy into the handheld's own folder.")
     remote: Texts = Field(min_length=1, description="Paths, with wildcards.")
 
@@ -288,8 +283,6 @@ class Backup(_LocalFolderStep):
 
 
 class _SyncStep(_TakingStep):
-    template_keys: ClassVar[Mapping[str, Escape]] = {"local": as_file_name, "remote": as_file_name}
-
     remote: Text = Field(description="A folder on the handheld.")
     exclude: Excluded = Field(default_factory=list)
     include: Texts = Field(default_factory=list, description="Take only the files that match.")

@@ -105,7 +105,8 @@ class StepRunner:
         gone = self.record.steps(unit.id) - self.steps.keys()
         gone = {key for key in gone if not key.startswith(unfilled)}
         self.record.forget(unit.id, gone)
-        written.retire(gone)
+        for key in gone:
+            written.notes.pop(key, None)
         usable = {key: step for key, step in self.steps.items() if not step.problem}
         notes = {key: await step.before_job(handheld) for key, step in usable.items()}
         if first := notes.get(keys[0]):

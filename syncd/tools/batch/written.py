@@ -110,11 +110,6 @@ class Written:
             file.settled = False
         return f"{entry.size} {await self.sha256(entry)}" in file.replaceable
 
-    def retire(self, keys: set[str]) -> None:
-        """Drop the notes of steps that have left the job."""
-        for key in keys:
-            self.notes.pop(key, None)
-
     def found(self, path: str, marker: str) -> None:
         """Note that this handheld has a path, which shows that the job spells it rightly."""
         self._finders_folder(path).mkdir(parents=True, exist_ok=True)
