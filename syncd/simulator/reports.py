@@ -95,7 +95,8 @@ def write_report(path: Path, report: Report) -> None:
     if too_long or _count_values(document) > MAX_VALUES:
         raise LimitExceeded(f"{path} would be over a report's limits", "Record a smaller command.")
     try:
-        write_atomically(path, packed.getvalue())
+        # A flush would also wait for all that the recorded copy has written.
+        write_atomically(path, packed.getvalue(), flush=False)
     except OSError as error:
         raise SyncdError(f"cannot write {path}: {error.strerror}") from error
 

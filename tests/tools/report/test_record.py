@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import signal
 
 import pytest
@@ -76,6 +77,9 @@ async def test_a_command_ends_in_the_same_way_when_replayed(name, dock, syncctl,
     real = await syncctl(command, *arguments, "--record", file, check=False, cwd=owner)
     again, lacked = await replayed(file, command, *arguments, cwd=elsewhere)
     assert real.code and "--record" not in real.err
+    if name == "drop of four sessions":
+        # A small file's temporary name is all random, so any file in flight may be named.
+        real.err, again.err = (re.sub(r"jobs\\\d", "", each.err) for each in (real, again))
     if name == "sync":
         real.err, again.err = (
             each.err.replace(str(at), "") for each, at in ((real, owner), (again, elsewhere))
