@@ -5,14 +5,15 @@ Handhelds differ in their error code for a name that is taken, so after a failur
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, suppress
+from typing import Self
 
 from syncd.errors import ProtocolError, SyncdError
 from syncd.handheld import listing, names, temporary_names
 from syncd.handheld.listing import Entry
 from syncd.handheld.session import Session
 from syncd.handheld.temporary_names import claim
-from syncd.handheld.writing import Source, write_all, write_file
+from syncd.handheld.writing import KeptOpen, Source, write_all, write_file
 from syncd.wince.rapi import calls
 from syncd.wince.win32 import (
     MISSING,
@@ -32,10 +33,7 @@ class RemotePart:
 
     def __init__(self, session: Session, target: str) -> None:
         self.target = target
-        self.path = names.join(
-            temporary_names.scratch_folder(names.parent(target)),
-            temporary_names.new_successor_name(target),
-        )
+        self.path = temporary_names.new_successor_path(target)
         self.committed = False
         self.resumed: temporary_names.Resumed | None = None
         self._old_version: str | None = None
@@ -43,12 +41,22 @@ class RemotePart:
         self._what = f"cannot write {target}"
 
     @asynccontextmanager
-    async def held(self) -> AsyncIterator[None]:
-        """Claim the part for the block, and then remove it unless it is committed or kept."""
-        kept = False
-        with claim(self._session, self.path):
+    async def written(
+        self, source: Source, modified: float | None, offset: int = 0
+    ) -> AsyncIterator[Self]:
+        """Write the part. After the block, it is removed unless it is committed or kept."""
+        session, kept = self._session, False
+        with ExitStack() as claims:
+            claims.enter_context(claim(session, self.path))
             try:
-                yield
+                try:
+                    await write_file(session, self.path, source, modified, self._what, offset)
+                except KeptOpen:
+                    # That part is left for a later run to remove.
+                    self.path, self.resumed = temporary_names.new_successor_path(self.target), None
+                    claims.enter_context(claim(session, self.path))
+                    await write_file(session, self.path, source, modified, self._what)
+                yield self
             except BaseException as error:
                 kept = temporary_names.is_kept_after(error, names.base_name(self.path))
                 raise
@@ -241,15 +249,11 @@ def refuse_to_replace(attributes: int, what: str) -> None:
         raise SyncdError(f"{what}: it is read-only")
 
 
-@asynccontextmanager
-async def staged(
+def staged(
     session: Session, target: str, source: Source, modified: float | None
-) -> AsyncIterator[RemotePart]:
+) -> AbstractAsyncContextManager[RemotePart]:
     """Write a part. It is removed on exit unless it was committed."""
-    part = RemotePart(session, target)
-    async with part.held():
-        await write_file(session, part.path, source, modified, f"cannot write {target}")
-        yield part
+    return RemotePart(session, target).written(source, modified)
 
 
 @asynccontextmanager

@@ -5,7 +5,6 @@ Both leave alone whatever a live run has claimed.
 """
 
 import asyncio
-import io
 import itertools
 import json
 import os
@@ -144,11 +143,11 @@ async def collect_log(
     the block if `renamed` is not empty by then.
     """
     path = names.join(names.ROOT, _LOG_PREFIX + os.urandom(4).hex())
-    source = io.BytesIO(json.dumps({"version": 1, "folders": sorted(folders)}).encode())
+    source = writing.from_bytes(json.dumps({"version": 1, "folders": sorted(folders)}).encode())
     with claim(session, path):
         try:
             with suppress(CallFailed):  # A full handheld must still be collected from.
-                await writing.write_file(session, path, source.read, None, f"cannot write {path}")
+                await writing.write_file(session, path, source, None, f"cannot write {path}")
             yield
         finally:
             if not renamed:

@@ -1,6 +1,5 @@
 """A handheld's clock. No call reads it, so it is read from the mtime of a new file."""
 
-import io
 import math
 import os
 import time
@@ -43,7 +42,7 @@ class Clock:
         try:
             before = time.time()
             what = f"{_WHAT}, which needs a temporary file"
-            await writing.write_file(self._session, path, io.BytesIO(b"\n").read, None, what)
+            await writing.write_file(self._session, path, writing.from_bytes(b"\n"), None, what)
             after = time.time()
             probes = await self._files.glob(_PROBE_PREFIX + "*")
         finally:

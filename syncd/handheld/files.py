@@ -1,6 +1,5 @@
 """A handheld's files, through one session. Paths take either slash and start at the root."""
 
-import io
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -13,6 +12,7 @@ from syncd.handheld import (
     names,
     partial_copies,
     temporary_names,
+    writing,
 )
 from syncd.handheld.atomic_writes import RemotePart
 from syncd.handheld.listing import Entry, is_network_folder
@@ -140,8 +140,8 @@ class Files:
 
     async def write_bytes(self, path: RemotePath, data: bytes, *, overwrite: bool = True) -> None:
         """Create or replace a file, whole or not at all."""
-        # Unlike BytesIO, memoryview refuses None, which would otherwise empty the file.
-        source = io.BytesIO(memoryview(data)).read
+        # By itself, `bytes` would turn a number into that many zeros.
+        source = writing.from_bytes(bytes(memoryview(data)))
         async with atomic_writes.staged(self.session, _new_target(path), source, None) as part:
             await part.commit(overwrite=overwrite)
 

@@ -201,14 +201,6 @@ async def set_attributes(session: Session, path: str, attributes: int) -> None:
     await session.ask(calls.SetFileAttributes(path, attributes), what)
 
 
-async def set_read_only(session: Session, entry: Entry, read_only: bool) -> None:
-    """For a user who asked for just this, so any failure is raised."""
-    others = entry.attributes & ~(Attribute.READ_ONLY | Attribute.NORMAL)
-    attributes = others | Attribute.READ_ONLY if read_only else others or Attribute.NORMAL
-    what = f"cannot set the attributes of {entry.path}"
-    await session.niceties.require(session, calls.SetFileAttributes(entry.path, attributes), what)
-
-
 async def _require_folder(session: Session, folder: str, what: str) -> None:
     if folder == names.ROOT:
         return

@@ -65,7 +65,7 @@ class LocalSource:
     def __init__(self, path: Path, on_data: OnData | None = None) -> None:
         self.path = path
         self._on_data = on_data
-        self._position = 0
+        self._passed_on = 0
 
     def __enter__(self) -> Self:
         self._file = open_regular(self.path)
@@ -78,12 +78,12 @@ class LocalSource:
     def __exit__(self, *_: object) -> None:
         self._file.close()
 
-    def read(self, count: int) -> bytes:
-        """The next bytes, which also go to `on_data`."""
-        data = self.read_at(self._position, count)
-        self._position += len(data)
-        if data and self._on_data:
-            self._on_data(data)
+    def read(self, offset: int, count: int) -> bytes:
+        """Read on, or read again. `on_data` gets each byte once."""
+        data = self.read_at(offset, count)
+        if self._on_data and (new := data[self._passed_on - offset :]):
+            self._passed_on += len(new)
+            self._on_data(new)
         return data
 
     def read_at(self, offset: int, count: int) -> bytes:

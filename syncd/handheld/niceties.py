@@ -19,11 +19,12 @@ RETRY_SECONDS = 3600
 # Once a call is known to work, a delay is more likely to be slow flash than a stall.
 _PATIENCE_FACTOR = 3
 
+_STORAGE = "some storage figures, such as free space"
 _PURPOSES: dict[type[calls.Call[Any]], str] = {
     calls.SetFileTime: "setting mtimes",
     calls.SetFileAttributes: "setting attributes",
-    calls.GetDiskFreeSpaceEx: "some storage figures",
-    calls.GetStoreInformation: "some storage figures",
+    calls.GetDiskFreeSpaceEx: _STORAGE,
+    calls.GetStoreInformation: _STORAGE,
     calls.GetSystemPowerStatusEx: "the battery's state",
     calls.GetSystemMemoryDivision: "the division of memory",
     calls.GetVersionEx: "the system's version",

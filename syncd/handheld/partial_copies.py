@@ -11,7 +11,7 @@ from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from syncd.handheld import atomic_writes, listing, local, names, reading, writing
+from syncd.handheld import atomic_writes, listing, local, names, reading
 from syncd.handheld.atomic_writes import RemotePart
 from syncd.handheld.listing import Entry
 from syncd.handheld.local import LocalError, LocalPart, LocalSource
@@ -175,9 +175,8 @@ async def uploading(
                     part.resumed = Resumed(offset, start_time(old.name))
                 else:
                     await atomic_writes.discard(session, old.path)
-        async with part.held():
-            await _skip(source, offset)
-            await writing.write_file(session, part.path, source.read, modified, what, offset)
+        await _skip(source, offset)
+        async with part.written(source.read, modified, offset):
             yield part
 
 
@@ -218,6 +217,6 @@ def _sample_ranges(size: int) -> Iterator[tuple[int, int]]:
 
 async def _skip(file: LocalSource, count: int) -> None:
     """Read past the bytes that need no copying, so that digests and progress include them."""
-    while count and (data := file.read(min(count, _LOCAL_CHUNK_BYTES))):
-        count -= len(data)
+    for offset in range(0, count, _LOCAL_CHUNK_BYTES):
+        file.read(offset, min(count - offset, _LOCAL_CHUNK_BYTES))
         await asyncio.sleep(0)

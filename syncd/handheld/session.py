@@ -36,7 +36,13 @@ Result = TypeVar("Result")
 OpenSocket = Callable[[], Awaitable[socket.socket]]
 
 
-class HandleLost(DeviceLost):
+class SessionEnded(DeviceLost):
+    """The handheld is still docked, but syncd had to end the session."""
+
+    exit_code = ProtocolError.exit_code
+
+
+class HandleLost(SessionEnded):
     """The handle died with an earlier socket. The session works, so it can be opened again."""
 
 
@@ -88,7 +94,7 @@ class Session:
 
     def _attach(self, connection: socket.socket) -> None:
         self._socket, self._received, self._is_served = connection, bytearray(), False
-        self._closed_because, self._closed_advice = "", DeviceLost.default_advice
+        self._closed_because, self._is_garbled = "", False
         connection.setblocking(False)
         if connection.family != socket.AF_UNIX:
             connection.setsockopt(
@@ -109,9 +115,9 @@ class Session:
         self._may_reconnect = False
         self._hang_up(because)
 
-    def _hang_up(self, because: str, advice: str = DeviceLost.default_advice) -> None:
+    def _hang_up(self, because: str, *, garbled: bool = False) -> None:
         if not self._closed_because:
-            self._closed_because, self._closed_advice = because, advice
+            self._closed_because, self._is_garbled = because, garbled
             self._loop.remove_reader(self._socket.fileno())
             self._loop.remove_writer(self._socket.fileno())
             self._socket.close()
@@ -200,7 +206,9 @@ class Session:
         except CallFailed as failure:
             raise CallFailed(failure.code, what) from None
         except DeviceLost as loss:
-            raise DeviceLost(f"{what}: {loss.message}", self._closed_advice) from loss
+            if self._is_garbled:
+                raise SessionEnded(f"{what}: {loss}", ProtocolError.default_advice) from loss
+            raise DeviceLost(f"{what}: {loss}") from loss
         except ProtocolError as error:
             raise ProtocolError(f"{what}: the reply to {name} is malformed: {error}") from error
 
@@ -240,7 +248,7 @@ class Session:
             raise
         except ProtocolError as error:
             cause = f"the session ended after a malformed reply to {self._latest_call}: {error}"
-            self._hang_up(cause, error.advice)
+            self._hang_up(cause, garbled=True)
             raise
         except BaseException:
             self._hang_up(_CLOSED)
@@ -253,7 +261,7 @@ class Session:
 
     def _refuse_spare_data(self) -> None:
         cause = f"the handheld sent data that nobody asked for after {self._latest_call}"
-        self._hang_up(cause, ProtocolError.default_advice)
+        self._hang_up(cause, garbled=True)
 
     async def _finish_cancelled(self, call: calls.Call[Any]) -> None:
         """Give a cancelled call a moment to end, so that its caller can still clean up.

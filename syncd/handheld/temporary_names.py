@@ -70,9 +70,10 @@ def new_part_name() -> str:
     return f".syncd-{os.urandom(4).hex()}.part"
 
 
-def new_successor_name(target: str) -> str:
-    """A part's name that also tells which file it is to become."""
-    return f"{_successor_prefix(target)}{os.urandom(2).hex()}.part"
+def new_successor_path(target: str) -> str:
+    """The path for a part, whose name also tells which file it is to become."""
+    name = f"{_successor_prefix(target)}{os.urandom(2).hex()}.part"
+    return names.join(scratch_folder(names.parent(target)), name)
 
 
 def is_successor(name: str, target: str) -> bool:

@@ -136,7 +136,7 @@ class Transfer(ABC, Generic[Job]):
             done = f"{count_of(self._report.files, 'file')} copied"
             unplugged = loss.advice == DeviceLost.default_advice
             advice = self._advice_after_loss if unplugged else loss.advice
-            raise DeviceLost(f"{loss.message} ({done})", advice) from loss
+            raise type(loss)(f"{loss.message} ({done})", advice) from loss
         self._report.failures.sort(key=lambda failure: failure.path)
         return self._report
 

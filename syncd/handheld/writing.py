@@ -1,7 +1,6 @@
 """Filling a file on a handheld, and setting its mtime. atomic_writes.py then gives it its name."""
 
 import asyncio
-import io
 import itertools
 import time
 from collections.abc import Callable
@@ -10,7 +9,7 @@ from functools import partial
 
 from syncd.errors import ProtocolError, SyncdError
 from syncd.handheld import listing, names, temporary_names
-from syncd.handheld.listing import is_network_folder
+from syncd.handheld.listing import Entry, is_network_folder
 from syncd.handheld.niceties import RETRY_SECONDS, NicetyFailed, as_failure
 from syncd.handheld.reading import seek
 from syncd.handheld.session import HandleLost, Session
@@ -19,8 +18,8 @@ from syncd.models import Generation
 from syncd.wince.rapi import calls
 from syncd.wince.win32 import FULL, Access, CallFailed, Disposition, Error, Share, to_filetime
 
-# Like a file's `read(count)`.
-Source = Callable[[int], bytes]
+# Given an offset and a count, it gives at most that many bytes, and none at the end.
+Source = Callable[[int, int], bytes]
 
 _MAX_FOLDERS_TO_SEARCH = 10_000
 # No clock is likely to show this time, in 2001, so closing a file would not set it.
@@ -28,8 +27,17 @@ _TRIAL_MTIME = 10**9
 _MAX_REWRITTEN_BYTES = 256 * 1024
 _RELEASE_SECONDS = 3.0
 _POLL_SECONDS = 0.05
-_IGNORED = "the handheld did not keep the time from SetFileTime"
 _FAT_TICK_SECONDS = 2
+
+
+class KeptOpen(SyncdError):
+    """A call that stalled still has the file open, so it cannot be written or renamed."""
+
+    default_advice = "Reset the handheld, and repeat the command."
+
+
+def from_bytes(data: bytes) -> Source:
+    return lambda offset, count: data[offset : offset + count]
 
 
 async def write_file(
@@ -41,7 +49,7 @@ async def write_file(
     So the safe order is to open it again for that. This doubles a small file's calls, so a small
     file gets its mtime at once, and is written again if its handle is lost.
     """
-    survives_close = data = None
+    survives_close = None
     if modified is not None:
         with session.niceties.optional(calls.SetFileTime):
             survives_close = await require_mtimes(session, names.parent(path), what)
@@ -49,15 +57,13 @@ async def write_file(
     request = calls.CreateFile(path, Access.WRITE, Share.NONE, disposition)
     try:
         async with session.opened(request, what) as handle:
-            data = await _fill(session, handle, source, offset, what)
-            if modified is not None and survives_close and data is not None:
+            size = await _fill(session, handle, source, offset, what)
+            if modified is not None and survives_close and size <= _MAX_REWRITTEN_BYTES:
                 await session.ask(calls.SetFileTime(handle, written=to_filetime(modified)), what)
                 return
     except HandleLost:
-        if data is None:
-            raise
-        await _wait_until_released(session, path)
-        await write_in_place(session, path, data)
+        await _wait_until_released(session, path, what)
+        await _overwrite(session, path, source, what)
     if modified is not None and survives_close is not None:
         await try_to_set_mtime(session, path, modified, what)
 
@@ -67,10 +73,13 @@ async def write_in_place(session: Session, path: str, data: bytes) -> None:
 
     This needs no temporary copy, so it works on a full handheld too.
     """
+    await _overwrite(session, path, from_bytes(data), f"cannot write {path}")
+
+
+async def _overwrite(session: Session, path: str, source: Source, what: str) -> None:
     request = calls.CreateFile(path, Access.WRITE, Share.NONE, Disposition.OPEN_ALWAYS)
-    what = f"cannot write {path}"
     async with session.opened(request, what) as handle:
-        await _fill(session, handle, io.BytesIO(data).read, 0, what)
+        await _fill(session, handle, source, 0, what)
 
 
 async def try_to_set_mtime(session: Session, path: str, modified: float, what: str) -> None:
@@ -78,12 +87,16 @@ async def try_to_set_mtime(session: Session, path: str, modified: float, what: s
         await _set_time(session, path, modified, what)
 
 
-async def set_mtime(session: Session, path: str, modified: float) -> None:
-    """For a user who asked for just this, so any failure is raised."""
-    what = f"cannot set the mtime of {path}"
+async def set_mtime(session: Session, path: str, modified: float, what: str) -> Entry | None:
+    """Any failure is raised, also if the handheld only claims to have set it."""
     await _set_time(session, path, modified, what)
-    if not await _has_mtime(session, path, modified):
-        raise NicetyFailed(_IGNORED, what=what)
+    require_mtime(entry := await listing.stat(session, path), modified, what)
+    return entry
+
+
+def require_mtime(entry: Entry | None, modified: float, what: str) -> None:
+    if not _has_mtime(entry, modified):
+        raise NicetyFailed("the handheld did not keep the time from SetFileTime", what=what)
 
 
 async def require_mtimes(session: Session, folder: str, what: str) -> bool:
@@ -120,27 +133,23 @@ async def _try_mtime(session: Session, folder: str, what: str) -> bool:
                     await session.niceties.require(session, setting, what)
                 except CallFailed as refusal:
                     raise as_failure(calls.SetFileTime, refusal) from refusal
-            if not (survives := await _has_mtime(session, path, _TRIAL_MTIME)):
-                await _set_time(session, path, _TRIAL_MTIME, what)
-                if not await _has_mtime(session, path, _TRIAL_MTIME):
-                    raise NicetyFailed(_IGNORED)
+            if not (survives := _has_mtime(await listing.stat(session, path), _TRIAL_MTIME)):
+                await set_mtime(session, path, _TRIAL_MTIME, what)
             return survives
         except NicetyFailed:
-            await _wait_until_released(session, path)
+            with suppress(KeptOpen):
+                await _wait_until_released(session, path, what)
             raise
         finally:
             with suppress(SyncdError):
                 await session.call(calls.DeleteFile(path))
 
 
-async def _fill(
-    session: Session, handle: int, source: Source, position: int, what: str
-) -> bytes | None:
-    """Gives all that the file holds, if it is small."""
-    kept = b""
+async def _fill(session: Session, handle: int, source: Source, position: int, what: str) -> int:
+    """Write from `position` to the source's end, and give the file's size."""
     if position:
         await seek(session, handle, position, what)
-    while data := source(session.chunk_size):
+    while data := source(position, session.chunk_size):
         try:
             await write_all(session, handle, data, what)
         except CallFailed as failure:
@@ -150,9 +159,7 @@ async def _fill(
             await seek(session, handle, position, what)
             await write_all(session, handle, data, what)
         position += len(data)
-        if position <= _MAX_REWRITTEN_BYTES:
-            kept += data
-    return kept if len(kept) == position else None
+    return position
 
 
 async def make_room(session: Session) -> bool:
@@ -200,21 +207,21 @@ async def _set_time(session: Session, path: str, modified: float, what: str) -> 
             setting = calls.SetFileTime(handle, written=to_filetime(modified))
             await session.niceties.require(session, setting, what)
     except NicetyFailed:
-        await _wait_until_released(session, path)
+        await _wait_until_released(session, path, what)
         raise
 
 
-async def _has_mtime(session: Session, path: str, modified: float) -> bool:
-    entry = await listing.stat(session, path)
+def _has_mtime(entry: Entry | None, modified: float) -> bool:
     return abs(((entry and entry.modified) or 0) - modified) <= _FAT_TICK_SECONDS
 
 
-async def _wait_until_released(session: Session, path: str) -> None:
+async def _wait_until_released(session: Session, path: str, what: str) -> None:
     """A handheld closes the files of a session a moment after it ends."""
     request = calls.CreateFile(path, Access.WRITE, Share.READ, Disposition.OPEN_EXISTING)
     deadline = time.monotonic() + _RELEASE_SECONDS
     while time.monotonic() < deadline:
         with suppress(CallFailed):
-            async with session.opened(request, f"cannot open {path}"):
+            async with session.opened(request, what):
                 return
         await asyncio.sleep(_POLL_SECONDS)
+    raise KeptOpen(f"{what}: a session that has ended still has it open")

@@ -6,10 +6,12 @@ import os
 import pytest
 
 import syncd
-from syncd.handheld import niceties, session, writing
+from syncd.handheld import names, niceties, session, writing
 from syncd.tools.backup import saving
 from syncd.tools.backup.restoring import restore_snapshot
 from syncd.tools.mount.tree import Tree
+from syncd.tools.sync.folder import sync_folder
+from syncd.tools.sync.models import SyncOptions
 from syncd.wince.rapi import calls, codec
 from syncd.wince.win32 import Access, Disposition, Share
 from tests.daemon.handhelds.test_usage import first_reading
@@ -95,6 +97,52 @@ async def test_a_stall_that_never_frees_its_file_costs_no_file(direct, job, monk
     assert (await handheld.push(job, "/Temp")).ok
     assert {name: unit.read(f"/Temp/job/{name}") for name in FILES} == FILES
     assert unit.calls["SetFileTime"] == 1
+
+
+@pytest.mark.parametrize("name", ["a", "large", "bundle"])
+async def test_nor_does_one_that_follows_a_good_trial(direct, name, job, monkeypatch, caplog):
+    monkeypatch.setattr(niceties, "STALL_SECONDS", 0.1)
+    monkeypatch.setattr(writing, "_RELEASE_SECONDS", 0.1)
+    files = {str(number): b"x" for number in range(40)}
+    write_tree(job / "bundle", files)
+    unit, handheld = await direct()
+    unit.faults.hang(call="SetFileTime", at=2, times=None)
+    assert (await handheld.push(job / name, "/Temp")).ok
+    if name == "bundle":
+        assert read_tree(unit.path("/Temp/bundle")) == files
+    else:
+        assert unit.read(f"/Temp/{name}") == FILES[name]
+    assert noted_once(caplog, "SetFileTime")
+
+
+@pytest.mark.parametrize("command", ["sync", "restore"])
+async def test_a_file_that_is_written_again_keeps_its_digest(
+    direct, command, job, tmp_path, sync_state, monkeypatch
+):
+    monkeypatch.setattr(saving, "SETTLING_SECONDS", 0)
+    unit, handheld = await direct(system_files=False)
+    if command == "restore":
+        write_tree(unit.path("/job"), FILES)
+        snapshot = (await saving.back_up(handheld, tmp_path / "vault")).snapshot
+        unit, handheld = await direct(system_files=False)
+    handheld.session.niceties.mtime_survives_close[names.fold("\\job")] = True
+    unit.options.hang_up_on = {"SetFileTime"}
+    if command == "restore":
+        assert (await restore_snapshot(handheld, snapshot)).failures == []
+    else:
+        assert (await sync_folder(handheld, job, "/job")).ok
+        assert not (await sync_folder(handheld, job, "/job", SyncOptions(checksum=True))).changes
+    assert {name: unit.read(f"/job/{name}") for name in FILES} == FILES
+
+
+async def test_a_healthy_handheld_has_one_trial_and_an_idle_sync_none(direct, job, sync_state):
+    unit, handheld = await direct()
+    assert (await sync_folder(handheld, job, "/job")).ok
+    assert unit.calls["SetFileTime"] == len(FILES) + 1
+    unit.calls.clear()
+    async with unit.open() as again:
+        assert not (await sync_folder(again, job, "/job")).changes
+    assert not unit.calls["SetFileTime"]
 
 
 async def test_a_slow_handheld_is_not_taken_for_a_stalled_one(direct, job, monkeypatch, caplog):
@@ -183,7 +231,8 @@ async def test_a_snapshot_is_restored(direct, way, call, tmp_path, monkeypatch, 
         unit.write(f"/Jobs/{name}", FILES[name], MTIME).chmod(0o444)
     snapshot = (await saving.back_up(handheld, tmp_path / "vault")).snapshot
     unit, handheld = await direct("legacy", system_files=False, **{way: {call}})
-    assert (await restore_snapshot(handheld, snapshot)).failures == []
+    report = await restore_snapshot(handheld, snapshot)
+    assert report.failures == [] and not any("space" in note for note in report.notes)
     assert read_tree(unit.path("/Jobs")) == {name: FILES[name] for name in "ab"}
     assert noted_once(caplog, call)
     assert (await restore_snapshot(handheld, snapshot)).changes == []
@@ -211,18 +260,32 @@ async def test_on_a_mount_it_is_an_error_to_whoever_asked(dock, mounts):
     for name in ("a", *(ways := ("fail_on", "short_reply_on", "hang_up_on"))):
         unit.write(name, b"one", MTIME)
     await mounts.start()
-    await mounts.sh('chmod a-w "$M/a"; test "$(stat -c %a "$M/a")" = 444; chmod u+w "$M/a"')
     do = await mounts.python()
     await do("reader = open(M + '/a', 'rb', 0); reader.read(1)")
     for way in ways:
-        setattr(unit.options, way, {"SetFileTime", "SetFileAttributes", "GetStoreInformation"})
-        for ask in (f"touch {way}", f"touch -d @1000000000 new-{way}", f"chmod a-w {way}"):
+        setattr(unit.options, way, {"SetFileTime", "GetStoreInformation"})
+        for ask in (f"touch {way}", f"touch -d @1000000000 new-{way}"):
             assert (await mounts.sh(f'cd "$M"; {ask}', check=False)).code == 1, (way, ask)
         await mounts.sh(f'df "$M"; echo {way} > "$M/b"')
         assert unit.read("/b") == f"{way}\n".encode()
         setattr(unit.options, way, set())
     assert await do("print(reader.read(), end='')") == "b'ne'"
     assert "--record" in await mounts.logged("the reply to SetFileTime is malformed")
+
+
+async def test_a_mount_s_save_reports_an_mtime_that_a_stall_has_cost(direct, tmp_path, monkeypatch):
+    monkeypatch.setattr(niceties, "STALL_SECONDS", 0.1)
+    unit, _ = await direct()
+    tree = Tree(unit.info, unit.open_socket, tmp_path / "drafts")
+    file = await tree.open("\\new", os.O_WRONLY | os.O_CREAT)
+    await file.write(b"data", 0)
+    await file.set_mtime(MTIME)
+    unit.options.stall_on = {"SetFileTime", "GetDiskFreeSpaceEx"}
+    with pytest.raises(syncd.NicetyFailed, match="new without its mtime"):
+        await file.save(closing=True)
+    assert (await tree.space("\\")).uncertain
+    await tree.close()
+    assert unit.read("/new") == b"data" and not tree.kept
 
 
 async def test_a_mount_s_open_files_outlast_a_nicety_that_ends_the_session(direct, tmp_path):

@@ -28,6 +28,17 @@ async def test_a_command_names_the_call_and_advises(dock, syncctl, tmp_path, cal
     assert result.err.count("--record FILE.zip") == 1
 
 
+@pytest.mark.parametrize("command", [["pull", "/Jobs", "out"], ["sync", "out", "/Jobs"]])
+async def test_an_oversized_reply_is_no_unplug(dock, syncctl, tmp_path, command):
+    unit = await dock(max_sessions=1)
+    for name in "ab":
+        unit.write(f"/Jobs/{name}", b"contents")
+    unit.faults.reply((2**31).to_bytes(4, "little"), call="ReadFile", times=None)
+    arguments = [tmp_path / each if each == "out" else each for each in command]
+    result = await syncctl(*arguments, check=False)
+    assert result.code == 1 and "over the limit" in result.err and "Dock it" not in result.err
+
+
 async def test_a_python_caller_is_not_told_of_an_option(direct, generation):
     _, handheld = await direct(generation, short_reply_on={"FindAllFiles"})
     with pytest.raises(syncd.ProtocolError, match="reply to FindAllFiles") as caught:

@@ -18,6 +18,7 @@ from syncd.handheld.reading import RunningDigest
 from syncd.handheld.relative_paths import lineage, name_of, parent_of
 from syncd.handheld.report import Failure, recorded
 from syncd.handheld.status import FolderMissing, Volume, is_card, read_volumes
+from syncd.models import Generation
 from syncd.tools.backup.databases import (
     PREFIX,
     DatabaseWrite,
@@ -399,7 +400,9 @@ async def sessions_that_fit(
     for volume, writes in by_volume.items():
         free, place = volume.free_bytes, names.base_name(volume.path) or "main storage"
         if free is None:
-            notes.append(f"the free space of {place} is not checked, as the handheld does not tell")
+            # Otherwise the call for it has failed, which has had its note.
+            if handheld.info.generation == Generation.LEGACY and volume.path != names.ROOT:
+                notes.append(f"the free space of {place} is not checked: the handheld cannot tell")
             continue
         if _peak_bytes(writes, 1) > free and not volume.uncertain:
             # A spare copy of a file that Windows holds must not keep the user's own files out.

@@ -1,6 +1,7 @@
 """Writes a snapshot back. It checks first, saves what it replaces, and loses no file."""
 
 import asyncio
+import hashlib
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
@@ -389,7 +390,11 @@ class _Restore:
         ):
             digest = RunningDigest(on_data)
 
-            def take(count: int) -> bytes:
+            def take(offset: int, count: int) -> bytes:
+                if not source.seek(
+                    offset
+                ):  # If it is written again, that copy is the one to check.
+                    digest.hash = hashlib.sha256()
                 return digest.add(source.read(count))
 
             async with atomic_writes.staged(files.session, path, take, write.file.modified) as part:

@@ -9,9 +9,7 @@ import shlex
 import shutil
 import tempfile
 import time
-from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 from syncd.util.durable import flush_folder, lock, user_state_folder
@@ -83,10 +81,8 @@ class Draft:
             written = os.pwrite(self.descriptor, data, offset)
             data, offset = data[written:], offset + written
 
-    def reader(self) -> Callable[[int], bytes]:
-        """A function that gives the next bytes, from the start of the file."""
-        os.lseek(self.descriptor, 0, os.SEEK_SET)
-        return partial(os.read, self.descriptor)
+    def read(self, offset: int, count: int) -> bytes:
+        return os.pread(self.descriptor, count, offset)
 
     def make_durable(self) -> None:
         with suppress(OSError):

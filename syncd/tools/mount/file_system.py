@@ -166,11 +166,6 @@ class FileSystem:
             tree, remote = self._locate(path)
             await tree.set_mtime(remote, modified)
 
-    async def chmod(self, path: str, mode: int) -> None:
-        if not self._is_index(path):
-            tree, remote = self._locate(path)
-            await tree.set_writable(remote, bool(mode & stat.S_IWUSR))
-
     async def mkdir(self, path: str, _mode: int) -> None:
         tree, remote = self._locate(path, changing=True)
         await tree.mkdir(remote)

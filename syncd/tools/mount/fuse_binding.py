@@ -25,7 +25,7 @@ _FIRST_VERSION_WITH_MAX_THREADS = (3, 12)
 # The callbacks that FileSystem takes as they come.
 _PASSED_ON = (
     *("getattr", "access", "statfs", "read", "fsync", "release", "unlink"),
-    *("opendir", "readdir", "releasedir", "mkdir", "rmdir", "chmod"),
+    *("opendir", "readdir", "releasedir", "mkdir", "rmdir"),
 )
 # Programs meet these in normal use, and the errno says all that there is to say.
 _NOT_LOGGED = (errno.ENOENT, errno.ENOTEMPTY, errno.EXDEV)
@@ -128,7 +128,12 @@ class _Operations:
         self._run(self._files.rename(source, target, not flags))
 
     def chown(self, *_: object) -> None:
-        """Handhelds have no owners, but a refusal would fail `cp -p` and editors."""
+        """Handhelds have no owners or modes, but a refusal would fail `cp -p` and editors.
+
+        Nor does a mode make a file read-only, or the next `rsync -a` could not replace it.
+        """
+
+    chmod = chown
 
     def link(self, *_: object) -> None:
         raise os_error(errno.EPERM)

@@ -46,10 +46,16 @@ async def mount_one(client: Client, info: HandheldInfo, folder: Path) -> None:
 
     _report_abandoned()
     files = FileSystem(prepare(folder))
-    files.trees[WHOLE_MOUNT] = Tree(info, partial(client.open_session, info), drafts_folder())
+    tree = Tree(info, partial(client.open_session, info), drafts_folder())
+    files.trees[WHOLE_MOUNT] = tree
     async with mounted(files) as unmounted:
         log.info("%s is mounted on %s", info.name, files.folder)
         await _first_to_end(unmounted.wait(), fail_when_gone())
+    if tree.kept:
+        raise SyncdError(
+            f"could not save {count_of(tree.kept, 'file')} to {info.name}",
+            "`syncctl trash list` shows what was written.",
+        )
 
 
 async def mount_each(connect: Connect, folder: Path) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import logging
+import math
 import os
 import time
 import zlib
@@ -22,6 +23,7 @@ from syncd.tools.mount.remote import FRESH_SECONDS, IDLE_SECONDS, Listings, Sess
 from syncd.wince.win32 import MISSING, CallFailed
 
 _COPY_BYTES = 2**20
+_SAMPLE_BYTES = 4096
 # A larger file is not fetched merely because it is removed while a program has it open.
 _MAX_PRESERVED_BYTES = 2**20
 
@@ -105,7 +107,7 @@ class OpenFile:
         async with self.lock:
             self._require_usable()
             if self._draft:
-                return os.pread(self._draft.descriptor, count, offset)
+                return self._draft.read(offset, count)
             assert self._remote
             return await self._remote.read(offset, count)
 
@@ -145,9 +147,10 @@ class OpenFile:
     async def set_mtime(self, modified: float | None) -> None:
         """None means the present time."""
         async with self.lock:
+            what = f"cannot set the mtime of {self.path}"
             if self._draft and self.unsaved:
                 if modified is not None:
-                    folder, what = names.parent(self.path), f"cannot set the mtime of {self.path}"
+                    folder = names.parent(self.path)
                     await self._sessions.change(
                         lambda files: writing.require_mtimes(files.session, folder, what)
                     )
@@ -158,8 +161,7 @@ class OpenFile:
             async def change(files: Files) -> Entry | None:
                 if (mtime := modified) is None:
                     mtime = (await Clock(files.session, files).read()).time.timestamp()
-                await writing.set_mtime(files.session, self.path, mtime)
-                return await files.stat(self.path)
+                return await writing.set_mtime(files.session, self.path, mtime, what)
 
             await self._refresh_locked(now=self._draft is not None)
             await self.close_handle()
@@ -168,7 +170,10 @@ class OpenFile:
     async def save(self, *, closing: bool = False) -> None:
         """Put the draft on the handheld. After a failure at `close`, it is never tried again."""
         async with self.lock:
+            wanted = self._chosen_mtime if self.needs_saving and not self.removed else None
             await self.save_locked(closing=closing)
+            if wanted is not None:
+                writing.require_mtime(self.entry, wanted, f"saved {self.path} without its mtime")
 
     async def save_locked(self, *, closing: bool = False) -> None:
         if not self.needs_saving or self.removed:
@@ -212,13 +217,15 @@ class OpenFile:
         if self._remote:
             await self._remote.close()
 
-    def close_draft(self) -> None:
-        """Remove the draft, unless it holds what the handheld never got."""
+    def close_draft(self) -> bool:
+        """Remove the draft, unless it holds what the handheld never got. True if it is kept."""
         if self.needs_saving and not self.removed:
             self.give_up("the mount has ended", errno.EIO)
+        kept = self.unsaved and self._failure_logged
         for draft in filter(None, (self._draft, self._reserved)):
-            draft.close(keep=draft.unsaved and self._failure_logged)
+            draft.close(keep=kept and draft.unsaved)
         self._draft, self._reserved, self._broken = None, None, errno.EIO
+        return kept
 
     def _log_failure(self, message: object) -> None:
         self._failure_logged = True
@@ -249,6 +256,10 @@ class OpenFile:
             self._room = await self._listings.room_for(self.path, size)
             if size > self._room:
                 raise os_error(errno.ENOSPC)
+            if self._room == math.inf:
+                # The handheld does not tell its free space, so see whether it takes any data.
+                sample = bytes(min(size, _SAMPLE_BYTES))
+                await self._sessions.change(lambda files: self._try_writing(files, sample))
 
     async def _changed_draft(self, limit: int | None = None) -> Draft:
         self._draft = self._draft or await self._fetch(limit)
@@ -272,10 +283,14 @@ class OpenFile:
         listing = await self._listings.get(folder := names.parent(self.path))
         if not listing.prepared:
             await files.recover(folder)
-            async with atomic_writes.staged(files.session, self.path, lambda _: b"", None):
-                listing.prepared = True
+            await self._try_writing(files, b"")
+            listing.prepared = True
         if self._remote and not self._remote.entry.in_rom:
             await atomic_writes.require_closed(files.session, self.path)
+
+    async def _try_writing(self, files: Files, data: bytes) -> None:
+        async with atomic_writes.staged(files.session, self.path, writing.from_bytes(data), None):
+            pass
 
     async def _upload(self, files: Files) -> Entry | None:
         assert self._draft
@@ -284,9 +299,7 @@ class OpenFile:
         later = old.modified + MTIME_RESOLUTION if old and old.modified else None
         if mtime is None and time.monotonic() - self._dated_at < MTIME_RESOLUTION:
             mtime = later
-        async with atomic_writes.staged(
-            files.session, self.path, self._draft.reader(), mtime
-        ) as part:
+        async with atomic_writes.staged(files.session, self.path, self._draft.read, mtime) as part:
             # A file that was deleted on the handheld is written anew, since that loses nothing.
             present = await files.stat(self.path) if old else None
             if old and present and not same_version(present, old):
@@ -295,7 +308,8 @@ class OpenFile:
         self._dated_at = time.monotonic() if mtime is None else 0
         saved = await files.stat(self.path)
         if mtime is None and later and saved and old and same_version(saved, old):
-            with suppress(HandleLost):  # It is saved, so this must not be repeated.
+            # It is saved, so this must neither fail it nor have it repeated.
+            with suppress(HandleLost, writing.KeptOpen):
                 what = f"cannot write {self.path}"
                 await writing.try_to_set_mtime(files.session, self.path, later, what)
             return await files.stat(self.path)

@@ -49,13 +49,15 @@ class Tree:
         self._listings = Listings(self._sessions)
         self._new_draft = partial(Draft, drafts, folder_name(info))
         self._open: list[OpenFile] = []
+        # How many files could not be saved, and are kept on this machine.
+        self.kept = 0
 
     async def close(self) -> None:
         """Fail all further calls, and keep whatever is unsaved."""
         self._sessions.close()
         while self._open:
             async with (file := self._open.pop()).lock:
-                file.close_draft()
+                self.kept += file.close_draft()
                 await file.close_handle()
 
     async def stat(self, path: str) -> Entry:
@@ -137,17 +139,6 @@ class Tree:
                 await file.set_mtime(modified)
             finally:
                 await self.release(file, os.O_WRONLY)
-
-    async def set_writable(self, path: str, writable: bool) -> None:
-        """A file's read-only attribute is all of a mode that a handheld has."""
-        entry = await self.stat(path)
-        if entry.is_folder or writable == is_writable(entry):
-            return
-        if (file := self._open_at(path)) and file.unsaved:
-            raise os_error(errno.ENOTSUP)  # It could not be saved afterwards.
-        await self._change(
-            lambda files: listing.set_read_only(files.session, entry, not writable), created=path
-        )
 
     async def mkdir(self, path: str) -> None:
         _require_valid(path)
@@ -270,7 +261,7 @@ class Tree:
             await file.close_handle()
             if file in self._open and not file.users:
                 self._open.remove(file)
-                file.close_draft()
+                self.kept += file.close_draft()
 
     def _open_at(self, path: str) -> OpenFile | None:
         key = names.fold(path)

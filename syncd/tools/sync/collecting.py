@@ -87,7 +87,8 @@ class Collector:
                 await self._handheld.for_each(unfinished, self._collect)
                 await self._handheld.for_each(waiting, self._collect)
             except DeviceLost as loss:
-                raise DeviceLost(loss.message, self._renamed_advice() + loss.advice) from loss
+                loss.advice = self._renamed_advice() + loss.advice
+                raise
         if self._renamed:
             report.notes.append(self._renamed_advice().strip())
 

@@ -70,7 +70,8 @@ async def sync_folder(
         except DeviceLost as loss:
             so_far = f"So far: {report.summary()}. " if report.changes else ""
             offer = "" if options.resumes or options.checksum else f" {CONTINUE_ADVICE}"
-            raise DeviceLost(loss.message, f"{so_far}{loss.advice}{offer}") from loss
+            loss.advice = f"{so_far}{loss.advice}{offer}"
+            raise
         finally:
             report.trash = trash.finish_run()
         if not options.dry_run:

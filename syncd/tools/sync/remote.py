@@ -5,7 +5,6 @@ program can write to it, and checked to be unchanged.
 """
 
 import asyncio
-import io
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -17,6 +16,7 @@ from syncd.handheld import atomic_writes, in_use, listing, names, partial_copies
 from syncd.handheld.files import Files, OnData
 from syncd.handheld.reading import RunningDigest, torn_note
 from syncd.handheld.temporary_names import OWN_PREFIX, claim
+from syncd.handheld.writing import from_bytes
 from syncd.tools.sync import disk
 from syncd.tools.sync.models import (
     FAR_AHEAD_SECONDS,
@@ -55,7 +55,7 @@ class MtimeClock:
         """RAPI has no call for the time, so create an empty file on the same volume."""
         target = names.join(folder, OWN_PREFIX)
         with suppress(CallFailed):
-            async with atomic_writes.staged(files.session, target, io.BytesIO().read, None) as part:
+            async with atomic_writes.staged(files.session, target, from_bytes(b""), None) as part:
                 if entry := await files.stat(part.path):
                     self._mtime, self._read_at = entry.modified, time.monotonic()
 

@@ -47,6 +47,21 @@ async def test_everyday_programs(dock, generation, mounts):
     assert mounts.kept() == {}
 
 
+@needs("rsync")
+async def test_copies_that_keep_modes_take_read_only_files(dock, generation, mounts):
+    unit = await dock(generation)
+    job = write_tree(mounts.home / "job", TREE)
+    os.utime(job / "a.txt", (1e9, 1e9))
+    (job / "a.txt").chmod(0o444)
+    await mounts.start()
+    await mounts.sh('tar cf t.tar -C job .; mkdir "$M/p" "$M/tar"')
+    for _ in range(2):
+        await mounts.sh('cp -pr job/. "$M/p"; cp -a job/. "$M/a"; rsync -aI job/ "$M/rsync"')
+        await mounts.sh('tar xf t.tar -C "$M/tar"')
+    for copy in map(unit.path, ("/p", "/a", "/rsync", "/tar")):
+        assert read_tree(copy) == read_tree(job) and (copy / "a.txt").stat().st_mtime == 1e9
+
+
 async def test_reads_and_listings_cost_few_calls(dock, generation, mounts):
     unit = await dock(generation)
     write_tree(unit.path("/Temp/many"), {f"{number}.txt": b"" for number in range(50)})

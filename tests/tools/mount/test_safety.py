@@ -9,6 +9,7 @@ from itertools import pairwise
 import pytest
 
 from syncd.wince.win32 import Access, Disposition, Error, Share
+from tests.handheld.trees import read_tree
 from tests.support.daemons import PATIENCE
 
 
@@ -161,6 +162,24 @@ async def test_a_shell_learns_that_the_handheld_would_refuse_the_save(dock, gene
     assert {path.name: path.read_text() for path in unit.path("/Temp").iterdir()} == {
         "log": "older\n"
     }
+
+
+async def test_a_shell_learns_of_a_full_card_that_does_not_tell_its_space(dock, mounts):
+    unit = await dock("legacy", storage_card=2**20)
+    unit.write("/Storage Card/filler", bytes(2**20))
+    await mounts.start()
+    script = """bash -c 'echo new > "$M/Storage Card/log"'"""
+    echoed = await mounts.sh(script, check=False)
+    assert echoed.code and "No space left" in echoed.err
+    await mounts.sh(f'rm "$M/Storage Card/filler"; {script}')
+    assert read_tree(unit.path("/Storage Card")) == {"log": b"new\n"}
+
+
+async def test_a_failed_save_that_a_shell_ignored_fails_the_mount(unit, mounts):
+    unit.options.fail_on = {"MoveFile"}
+    await mounts.sh('echo new > "$M/Job/a.txt"; fusermount3 -u "$M"')
+    assert await mounts.ended() == 1 and "could not save 1 file" in mounts.log
+    assert (unit.read("/Job/a.txt"), mounts.kept()) == (b"old", {"Job/a.txt": b"new\n"})
 
 
 async def test_the_trash_tells_a_cut_off_file_and_stays_out_of_the_mount(dock, mounts):
