@@ -3,13 +3,14 @@
 import asyncio
 import os
 import signal
+import socket
 import stat
 import subprocess
 import sys
 import termios
 from asyncio.subprocess import Process
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AsyncExitStack, closing, contextmanager, suppress
+from contextlib import AsyncExitStack, ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -83,6 +84,8 @@ async def run_command(
                 relay.cancel()
                 lending.cancel()
                 _pass_terminal(process.pid, os.getpgrp())
+                # The socket must not close while the loop still watches it.
+                await asyncio.wait([relay])
         # A shell does this after a job that was killed, and will not see that this one was.
         if code < 0 and modes and _terminal_modes():
             termios.tcsetattr(0, termios.TCSANOW, modes)
@@ -125,24 +128,24 @@ class _Witness:
 
 
 @contextmanager
-def _caught(numbers: Sequence[int]) -> Iterator[asyncio.Queue[int]]:
-    """A signal that is ignored, as under nohup, stays so, and the command inherits that."""
-    loop, caught = asyncio.get_running_loop(), asyncio.Queue[int]()
-    previous = {n: signal.getsignal(n) for n in numbers if signal.getsignal(n) != signal.SIG_IGN}
-    for number in previous:
-        loop.add_signal_handler(number, caught.put_nowait, number)
-    try:
+def _caught(numbers: Sequence[int]) -> Iterator[socket.socket]:
+    """A socket that gets each signal's number. asyncio's handlers are slow to set for so many.
+
+    A signal that is ignored, as under nohup, stays so, and the command inherits that.
+    """
+    caught, wakeup = socket.socketpair(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    with caught, wakeup, ExitStack() as stack:
+        stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(wakeup.fileno()))
+        for number in numbers:
+            if signal.getsignal(number) != signal.SIG_IGN:
+                stack.callback(signal.signal, number, signal.signal(number, lambda *_: None))
         yield caught
-    finally:
-        for number, handler in previous.items():
-            loop.remove_signal_handler(number)
-            signal.signal(number, handler)
 
 
-async def _relay(signals: asyncio.Queue[int], pid: int, witness: _Witness) -> None:
+async def _relay(signals: socket.socket, pid: int, witness: _Witness) -> None:
     """Pass on each signal that has not reached the command by itself."""
     while True:
-        number = await signals.get()
+        (number,) = await asyncio.get_running_loop().sock_recv(signals, 1)
         with suppress(ProcessLookupError, PermissionError, ChildProcessError):
             # timeout(1) and setsid(1) leave our group.
             has_left = os.getpgid(pid) == pid
