@@ -23,12 +23,24 @@ from syncd.cli.options import JsonOption
 from syncd.cli.output import notify, print_json, print_line, print_result, print_table
 from syncd.client.choice import EVERY_DEVICE, Requirements, lost_cards, named_devices
 from syncd.client.client import Client
-from syncd.client.reservation import DEVICE_VARIABLE, RESERVED_VARIABLE, holder_variables
+from syncd.client.reservation import (
+    DEVICE_VARIABLE,
+    RESERVED_VARIABLE,
+    holder_variables,
+    require_others_hidden,
+)
 from syncd.errors import InvalidInput, NoSuchDevice
 from syncd.models import AcceleratorType, DeviceInfo, Kind, Waiter
+from syncd.opencl.pinning import pin_variables
 from syncd.opencl.ranking import accelerators_in
 from syncd.util.durations import format_duration, format_time, parse_duration
 from syncd.util.text import parse_size
+
+_VISIBLE_ADVICE = (
+    "To hold them all, run `syncctl release -d {held}`, and reserve with `-d {all}`. If your "
+    "programs keep to the device in SYNCCTL_DEVICE or PYOPENCL_CTX, reserve again with "
+    "`-d {held} --allow-visible`."
+)
 
 # A host's waiters, and a row for each of its devices that is taken.
 _QueueAnswer = tuple[list[Waiter], list[list[str]]]
@@ -62,6 +74,9 @@ TimeoutOption = Annotated[
 WhyOption = Annotated[
     str | None, typer.Option(metavar="TEXT", help="The reason that other users see.")
 ]
+AllowVisibleOption = Annotated[
+    bool, typer.Option("--allow-visible", help="Go on if a driver cannot hide the other cards.")
+]
 _DevicesArgument = Annotated[
     list[str], typer.Argument(metavar="DEVICE", help="Devices, a list such as 0,2, or all.")
 ]
@@ -81,6 +96,7 @@ async def reserve(
     env: Annotated[
         bool, typer.Option("--env", help="Print export lines that point a shell at it, for eval.")
     ] = False,
+    allow_visible: AllowVisibleOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Hold the best free accelerator, or a named device, for a time, with no command.
@@ -118,18 +134,20 @@ async def reserve(
                 on_wait=place_reporter(notify),
             )
         )
-    if env:
-        notify(*map(_describe_hold, held))
-        _print_exports(held)
-    else:
-        summaries = [each.model_dump(include=set(DeviceInfo.model_fields)) for each in held]
-        print_result(summaries, map(_describe_hold, held), as_json)
-    if (holder := held[0].holder) and holder.idle_release:
-        from syncd.cli.idle_warning import start_watching
+        if (holder := held[0].holder) and holder.idle_release:
+            from syncd.cli.idle_warning import start_watching
 
-        idle = format_duration(holder.idle_release)
-        notify(f"this machine ends a hold that has been idle for {idle} while someone waits")
-        start_watching(held, target.bus)
+            idle = format_duration(holder.idle_release)
+            notify(f"this machine ends a hold that has been idle for {idle} while someone waits")
+            start_watching(held, target.bus)
+        if env:
+            notify(*map(_describe_hold, held))
+            if not allow_visible:
+                await require_others_hidden(client, held, None, _VISIBLE_ADVICE)
+            _print_exports(held)
+        else:
+            summaries = [each.model_dump(include=set(DeviceInfo.model_fields)) for each in held]
+            print_result(summaries, map(_describe_hold, held), as_json)
 
 
 def _seconds_left(device: DeviceInfo) -> float:
@@ -139,8 +157,6 @@ def _seconds_left(device: DeviceInfo) -> float:
 
 
 def _print_exports(held: Sequence[DeviceInfo]) -> None:
-    from syncd.opencl.pinning import pin_variables
-
     variables = holder_variables(held, os.environ)
     # With this one, a `run` in that shell would not ask the daemon, even after the hold has ended.
     del variables[RESERVED_VARIABLE]

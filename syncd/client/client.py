@@ -544,16 +544,28 @@ def reserve(
     devices: Query | Iterable[str | int | DeviceInfo] = None,
     *,
     bus: str | None = None,
+    allow_visible: bool = False,
     **options: Any,
 ) -> Iterator["Reservation"]:
     """Client.reserve for blocking code, with its options.
 
-    Within the block, `os.environ` has the variables that `syncctl run` would set.
+    Within the block, `os.environ` has the variables that `syncctl run` would set. If a driver would
+    still show another card, this raises NotSupported, unless that is allowed.
     """
+    from syncd.client.reservation import require_others_hidden
+
+    advice = (
+        "Reserve {all} with count={count}. If this program keeps to the reservation's devices, "
+        "pass allow_visible=True."
+    )
 
     async def ask() -> "Reservation":
-        async with Client(bus) as client:
-            return await client.reserve(devices, **options)
+        async with Client(bus) as client, AsyncExitStack() as on_failure:
+            held = on_failure.enter_context(await client.reserve(devices, **options))
+            if not allow_visible:
+                await require_others_hidden(client, held.devices, None, advice)
+            on_failure.pop_all()
+            return held
 
     with _run_blocking(ask()) as held:
         variables = held.environment

@@ -32,7 +32,11 @@ from syncd.errors import (
     SyncdError,
 )
 from syncd.models import AcceleratorType, DeviceInfo, HandheldInfo, Kind, Waiter
+from syncd.opencl.pinning import container_variables, pin_variables
+from syncd.opencl.probe.identity import locate
 from syncd.opencl.ranking import accelerators_in, fits
+from syncd.opencl.selectors import saved_selection, selectors_of, unpinned_environment
+from syncd.opencl.visibility import Pin, PinChecker
 from syncd.selection import Query, as_queries, choose, names_hardware, query_text
 from syncd.util.durations import MAX_SECONDS, as_seconds, parse_duration
 from syncd.util.text import parse_size, printable, well_formed
@@ -73,8 +77,6 @@ class Reservation:
     @property
     def environment(self) -> dict[str, str]:
         """The variables that `syncctl run` would set, to add to `os.environ` or to a child's."""
-        from syncd.opencl.pinning import pin_variables
-
         pin = pin_variables(accelerators_in(self.devices), os.environ)
         return pin | holder_variables(self.devices, os.environ)
 
@@ -116,9 +118,6 @@ def _log_idle_warnings(descriptor: Callable[[], FileIO | None], labels: str) -> 
 
 def holder_variables(devices: Sequence[DeviceInfo], base: Mapping[str, str]) -> dict[str, str]:
     """What tells a command, and its own `syncctl` calls, which devices are held for it."""
-    from syncd.opencl.pinning import container_variables
-    from syncd.opencl.selectors import saved_selection, unpinned_environment
-
     held = inherited_reservations() | {device.id for device in devices}
     variables = {RESERVED_VARIABLE: ",".join(sorted(held))}
     if len(devices) == 1:
@@ -134,6 +133,35 @@ def holder_variables(devices: Sequence[DeviceInfo], base: Mapping[str, str]) -> 
 def inherited_reservations() -> set[str]:
     """The ids of the devices that an enclosing `syncctl run` holds for us."""
     return set(filter(None, os.environ.get(RESERVED_VARIABLE, "").split(",")))
+
+
+async def require_others_hidden(
+    client: "Client", devices: Sequence[DeviceInfo], pin: Pin | None, advice: str
+) -> None:
+    """Raises NotSupported if the variables for these devices leave another card visible.
+
+    No harm comes of seeing a CPU, which is shared anyway, or a card that nobody else can hold.
+    `advice` may name the devices as {held}, and with the visible ones as {all} and {count}.
+    """
+    held = accelerators_in(devices)
+    if not (pin := pin or await PinChecker().pin(held)).warnings:
+        return
+    ours = inherited_reservations().union(*(card.hardware_ids for card in held))
+    drivers = {card.driver_library for card in held}
+    visible = [
+        card
+        for card in await client.accelerators()
+        if card.id not in ours and card.type != "cpu" and card.driver_library in drivers
+        # Where the check gave no answer, a card that no variable can hide counts as visible.
+        if locate([card], pin.others) or not (pin.complete or selectors_of(card))
+    ]
+    if visible:
+        own, others = ([card.label for card in cards] for cards in (held, visible))
+        raise NotSupported(
+            f"{visible[0].platform} cannot hide {', '.join(others)}, so a program could compute "
+            "on a card that someone else holds",
+            advice.format(held=",".join(own), all=",".join(own + others), count=len(own + others)),
+        )
 
 
 @dataclass

@@ -8,14 +8,12 @@ import stat
 import subprocess
 import sys
 import termios
-from asyncio.subprocess import Process
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from syncd.util.keeper import Keeper, KeptProcess
 from syncd.util.processes import child_process, descendants, is_stopped, with_own_locale
 
 _PASSED_ON = (
@@ -67,33 +65,34 @@ async def run_command(
     modes = _terminal_modes()
     async with AsyncExitStack() as stack:
         with closing(_Witness()) as witness, _caught([*_PASSED_ON, signal.SIGCHLD]) as signals:
-            process: KeptProcess | Process
             if limit:
+                from syncd.util.keeper import Keeper  # It needs ctypes, which is slow to import.
+
                 keeper = Keeper(command, given, limit, descriptors)
-                process = await stack.enter_async_context(keeper.attached())
-                ending = process.wait(partial(_stop_soon, process.pid))
+                kept = await stack.enter_async_context(keeper.attached())
+                pid, ending = kept.pid, kept.wait(partial(_stop_soon, kept.pid))
             else:
                 child = child_process(command, env=given, pass_fds=descriptors)
                 process = await stack.enter_async_context(child)
-                ending = process.wait()
-            relay = asyncio.create_task(_relay(signals, process.pid, witness))
-            lending = asyncio.create_task(_lend_terminal(process.pid))
+                pid, ending = process.pid, process.wait()
+            relay = asyncio.create_task(_relay(signals, pid, witness))
+            lending = asyncio.create_task(_lend_terminal(pid))
             try:
                 code = await ending
             finally:
                 relay.cancel()
                 lending.cancel()
-                _pass_terminal(process.pid, os.getpgrp())
+                _pass_terminal(pid, os.getpgrp())
                 # The socket must not close while the loop still watches it.
                 await asyncio.wait([relay])
         # A shell does this after a job that was killed, and will not see that this one was.
         if code < 0 and modes and _terminal_modes():
             termios.tcsetattr(0, termios.TCSANOW, modes)
-        if isinstance(process, KeptProcess):
+        if limit:
             try:
-                await asyncio.wait_for(process.keeper.wait(), _LEFTOVER_SECONDS)
+                await asyncio.wait_for(kept.keeper.wait(), _LEFTOVER_SECONDS)
             except TimeoutError:
-                if left := descendants(process.keeper.pid):
+                if left := descendants(kept.keeper.pid):
                     on_leftover(left[0])
     return code
 

@@ -9,7 +9,7 @@ import pytest
 
 import syncd
 from syncd.simulator.accelerators import load_descriptions
-from tests.docs.test_examples import blocks
+from tests.docs.reader import ROOT, fenced_blocks
 from tests.support.daemons import PATIENCE, PROGRAMS, run
 
 SAMPLE = Path(__file__).parent.parent / "formats/samples/accelerators-1.toml"
@@ -61,7 +61,8 @@ async def test_a_test_adds_and_removes_handhelds(syncd_demo):
 
 
 async def test_another_projects_plain_test_finds_the_fixture(tmp_path):
-    (tmp_path / "test_app.py").write_text(blocks("docs/api.md", "python")[-1])
+    examples = dict(fenced_blocks((ROOT / "docs/api.md").read_text()))
+    (tmp_path / "test_app.py").write_text(examples["python"])
     command = [sys.executable, "-m", "pytest", "-q", "-W", "error", "-p", "no:asyncio"]
     result = await run(*command, cwd=tmp_path, env={"SYNCCTL_BUS": "unix:path=/nonexistent"})
     assert "1 passed" in result.out

@@ -13,19 +13,23 @@ from syncd.client.reservation import (
     Reservation,
     holder_variables,
     inherited_reservations,
+    require_others_hidden,
 )
-from syncd.errors import DeviceLost, NotSupported, SyncdError
-from syncd.models import AcceleratorInfo, DeviceInfo
-from syncd.opencl.probe.identity import locate
+from syncd.errors import DeviceLost, SyncdError
+from syncd.models import DeviceInfo
 from syncd.opencl.ranking import accelerators_in, fits
-from syncd.opencl.selectors import selectors_of
-from syncd.opencl.visibility import Pin, PinChecker
+from syncd.opencl.visibility import PinChecker
 from syncd.util.durations import format_duration
 
 # As timeout(1) exits.
 _TIME_LIMIT_EXIT_CODE = 124
 
 _LONGEST_WARNING_SECONDS = 300
+_VISIBLE_ADVICE = (
+    "To hold them all, choose with only `-d {all}`, and with --each add `--devices-per-line "
+    "{count}`. If the command keeps to the device in SYNCCTL_DEVICE or PYOPENCL_CTX, or does not "
+    "use OpenCL, add --allow-visible."
+)
 
 Notify = Callable[[str], None]
 
@@ -73,8 +77,8 @@ class Claim:
             pin = await checker.pin(accelerators)
             if not pin.complete:
                 await _require_still_listed(client, accelerators)
-            if pin.warnings and not options.allow_visible:
-                await _require_others_hidden(client, accelerators, pin)
+            if not options.allow_visible:
+                await require_others_hidden(client, accelerators, pin, _VISIBLE_ADVICE)
             environment = pin.environment
             for warning in pin.warnings:
                 notify(warning)
@@ -95,32 +99,6 @@ async def _require_still_listed(client: Client, devices: Sequence[DeviceInfo]) -
         raise DeviceLost(
             f"{', '.join(lost)} has gone from its driver's list",
             "`syncctl doctor` and `sudo dmesg` may say why.",
-        )
-
-
-async def _require_others_hidden(client: Client, held: Sequence[AcceleratorInfo], pin: Pin) -> None:
-    """No harm comes of seeing a CPU, which is shared anyway, or what nobody else can hold."""
-    ours = inherited_reservations().union(*(card.hardware_ids for card in held))
-    drivers = {card.driver_library for card in held}
-    cards = [
-        card
-        for card in await client.accelerators()
-        if card.id not in ours and card.type != "cpu" and card.driver_library in drivers
-    ]
-    # Where the check gave no answer, a card that no variable can hide is taken to be visible.
-    visible = [
-        card
-        for card in cards
-        if locate([card], pin.others) or not (pin.complete or selectors_of(card))
-    ]
-    if visible:
-        together = ",".join(card.label for card in (*held, *visible))
-        raise NotSupported(
-            f"{visible[0].platform} cannot hide {', '.join(card.label for card in visible)} from "
-            "the command, which could then compute on a card that someone else holds",
-            f"To hold them all, choose with only `-d {together}`, and with --each add "
-            f"`--devices-per-line {len(held) + len(visible)}`. If the command keeps to the device "
-            "in SYNCCTL_DEVICE or PYOPENCL_CTX, or does not use OpenCL, add --allow-visible.",
         )
 
 

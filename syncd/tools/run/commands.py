@@ -38,10 +38,7 @@ async def run(
         bool,
         typer.Option("--cuda-indexes", help="Put indexes in CUDA_VISIBLE_DEVICES, not UUIDs."),
     ] = False,
-    allow_visible: Annotated[
-        bool,
-        typer.Option("--allow-visible", help="Run even if a driver cannot hide the other cards."),
-    ] = False,
+    allow_visible: sharing.AllowVisibleOption = False,
     each: Annotated[
         Path | None,
         typer.Option(

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +28,13 @@ from syncd.util.text import count_of
 # Each poll costs the controller a request, so they become rarer as the job goes on.
 _SHORTEST_POLL_SECONDS = 0.5
 _LONGEST_POLL_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class SlurmOptions:
+    title: str
+    sbatch: Sequence[str] = ()
+    at_once: int | None = None
 
 
 @dataclass(frozen=True)
@@ -73,20 +80,16 @@ class Tracker:
             else:
                 yield from map(array.task_id, indexes)
 
-    async def submit(
-        self,
-        lines: Sequence[Command],
-        title: str,
-        options: Sequence[str],
-        at_once: int | None,
-    ) -> str:
+    async def submit(self, lines: Sequence[Command], options: SlurmOptions) -> str:
         """Return the job's id. After an error, `update` finds out whether Slurm has the lines."""
-        array = JobArray.plan(title, self._site.cluster, self._logs, lines)
+        array = JobArray.plan(options.title, self._site.cluster, self._logs, lines)
         # Saved first, so that a run which is killed during sbatch leaves the name to look for.
         self.arrays.append(array)
         self._save()
         array.write_lines(lines)
-        job = await submit_script(array.script, options, array.sbatch_options(at_once))
+        job = await submit_script(
+            array.script, options.sbatch, array.sbatch_options(options.at_once)
+        )
         self._confirm(array, job)
         return job
 
@@ -150,13 +153,6 @@ class Tracker:
 
 
 @dataclass(frozen=True)
-class SlurmOptions:
-    title: str
-    sbatch: Sequence[str] = ()
-    at_once: int | None = None
-
-
-@dataclass(frozen=True)
 class SlurmResult(CommandResult):
     node: str | None = None
     slurm_task: str | None = None
@@ -200,14 +196,14 @@ class SlurmJob:
         if self._unsubmitted and not self._array_size:
             raise NotSupported("this cluster allows no job arrays: its MaxArraySize is 0")
         self._unsubmitted = await self._job.still_to_run(self._unsubmitted)
-        await self.follow(lambda: self._submit_what_fits(options))
+        await self.follow(options)
 
-    async def follow(self, submit: Callable[[], Awaitable[None]] | None = None) -> None:
+    async def follow(self, options: SlurmOptions | None = None) -> None:
         """Return once every line has ended. Cancelling this leaves the tasks with Slurm."""
         try:
             while self._unsubmitted or self.submitted:
-                if submit:
-                    await submit()
+                if options:
+                    await self._submit_what_fits(options)
                 await self._pause()
                 await self._update()
         except BaseException:
@@ -257,7 +253,7 @@ class SlurmJob:
 
     async def _submit(self, lines: Sequence[Command], options: SlurmOptions) -> None:
         try:
-            job = await self._tracker.submit(lines, options.title, options.sbatch, options.at_once)
+            job = await self._tracker.submit(lines, options)
             self._notify(f"submitted {count_of(len(lines), 'line')} as Slurm job {job}")
             taken = {line.key for line in lines}
         except SlurmFailed:

@@ -185,6 +185,14 @@ async def test_a_time_limit_covers_what_the_command_leaves_running(machine, sync
     assert (result.code, psutil.pid_exists(int(result.out))) == (124, False)
 
 
+async def test_ctrl_c_stops_what_is_waited_for_under_a_time_limit(machine, start_run):
+    running = await start_run("--time-limit", "1h", "sh", "-c", "setsid sleep 170 & echo $!")
+    sleeper = psutil.Process(int(await running.stdout.readline()))
+    assert b"has left process %d running" % sleeper.pid in await running.stderr.readline()
+    os.killpg(running.pid, signal.SIGINT)
+    assert (await running.wait(), sleeper.is_running()) == (130, False)
+
+
 async def test_a_time_limit_outlasts_the_killing_of_the_shells_job(terminal):
     terminal.type("syncctl run --time-limit 2 setsid sh -c 'echo =$$=$?; exec sleep 170' &\n")
     sleeper = psutil.Process(int((await terminal.expect("=0")).rpartition("=")[2]))

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from syncd.errors import NoSuchDevice
+import syncd
+from syncd.errors import NoSuchDevice, NotSupported
 from syncd.opencl.visibility import PinChecker
 from tests.client.test_choice import names
 from tests.support.accelerators import start_with_accelerators, until_holders
@@ -161,11 +162,32 @@ async def test_a_card_that_cannot_be_hidden_must_be_held_too(drivers, start, syn
     assert (tmp_path / "ran").read_text() == "x\n" * 6
 
 
-async def test_a_check_that_fails_does_not_count_as_hiding(drivers, start, syncctl):
-    fake = drivers.add("deaf", devices=[gpu(), gpu()])
+async def test_a_shell_or_a_program_is_not_pinned_beside_a_visible_card(
+    drivers, start, client, syncctl, bus
+):
+    drivers.add("deaf", devices=[gpu(), gpu()])
     await start()
-    fake.set_fault("abort")
-    assert (await syncctl("run", "-d", "0", "true", check=False)).code
+    with pytest.raises(NotSupported, match="cannot hide dev1"), syncd.reserve(0, bus=bus.address):
+        pass
+    for options in ({"devices": [0, 1], "count": 2}, {"allow_visible": True}):
+        with syncd.reserve(bus=bus.address, **options):
+            assert "PYOPENCL_CTX" in os.environ
+    await until_holders(client, [])
+    reserve = ("reserve", "--for", "1h", "--env")
+    refused = await syncctl(*reserve, check=False)
+    assert (refused.code, refused.out) == (1, "")
+    release, both, allowed = (words.split() for words in refused.err.split("`")[1::2])
+    assert "export PYOPENCL_CTX=0:0\n" in (await syncctl(*reserve, *allowed)).out
+    await syncctl(*release[1:])
+    assert "export PYOPENCL_CTX=0:0,1\n" in (await syncctl(*reserve, *both)).out
+
+
+async def test_a_check_with_no_answer_does_not_count_as_hiding(drivers, start, bus, monkeypatch):
+    drivers.add("deaf", devices=[gpu(), gpu()])
+    await start()
+    monkeypatch.setattr("syncd.opencl.visibility.CHECK_SECONDS", 0)
+    with pytest.raises(NotSupported, match="cannot hide dev1"), syncd.reserve(0, bus=bus.address):
+        pass
 
 
 async def test_a_processor_that_cannot_be_hidden_stops_nothing(drivers, start, syncctl):
