@@ -51,6 +51,10 @@ KNOWN_HISTORIES = {
         ("drop_in_mid_file", ("desk", "A"), "two-way", "a", 2),
         ("edit", "A", "append", "a"),
     ],
+    "a deletion is not carried over": [
+        ("edit", "desk", "old", "a"),
+        ("delete_on_one_side", ("desk", "A"), "desk", "a"),
+    ],
     "two collects race for one name": [
         ("edit", "A", "write", "a"),
         ("edit", "B", "write", "a"),

@@ -10,7 +10,7 @@ from tests.tools.sync.pair import tree
 # Each makes a name that this machine can hold and a handheld cannot.
 UNHOLDABLE = {"with a colon": "route 08:15 {}", "too deep": "deep" + "p" * 240 + "{}/below"}
 
-_PERMANENT = {".syncd-marker", ".syncd-folder", ".syncd-runs", ".syncd-trash"}
+_PERMANENT = re.compile(r"\.syncd-(marker|folder|runs|trash|deleted-[0-9a-f]{32})$")
 _UNFINISHED = re.compile(r"\.syncd-[0-9a-f]+(\.part)?")
 
 
@@ -29,7 +29,7 @@ def texts_under(path):
 
 
 def _is_not_a_users(name):
-    return name.endswith(tuple(_PERMANENT)) or bool(_UNFINISHED.fullmatch(name))
+    return bool(_PERMANENT.search(name) or _UNFINISHED.fullmatch(name))
 
 
 def visible_texts(folder):
@@ -41,7 +41,7 @@ def trashed_texts(folder):
 
 
 def leftovers(folder):
-    return [path for path in folder.rglob(".syncd*") if _PERMANENT.isdisjoint(path.parts)]
+    return [path for path in folder.rglob(".syncd*") if not any(map(_PERMANENT.match, path.parts))]
 
 
 def parents_of(name):
