@@ -33,13 +33,15 @@ from syncd.wince.win32 import (
 FOLDER = f"\\{OWN_PREFIX}report"
 SUBKEY = "Software\\syncd-report"
 KEY = f"HKCU\\{SUBKEY}"
+# A call works only if its result or its effect was seen to be right.
 WORKS = "works"
+ACCEPTED = "accepted"
 NOT_TRIED = "not tried"
 STALL_SECONDS = 10
+TEST_DATA = bytes(range(256)) * 4
 
 _ROOT = Root.HKEY_CURRENT_USER
 _FILE, _COPY, _MOVED = _FILES = [names.join(FOLDER, name) for name in ("file", "copy", "moved")]
-_DATA = bytes(1024)
 _BINARY = 3
 _NAME_ROOM = MAX_NAME_LENGTH + 1
 _PROGRAM_FILES = 0x26
@@ -85,7 +87,9 @@ class SelfTest:
             try:
                 for step in steps:
                     await self._step(step)
+                await self._clean_up()
             finally:
+                # A drop or Ctrl-C can also come during the first try.
                 await self._clean_up()
         for call in codec.layouts(self._session.generation):
             if call.__name__ not in _UNUSED_CALLS.split():
@@ -102,13 +106,11 @@ class SelfTest:
 
     async def _clean_up(self) -> None:
         removals = {FOLDER: calls.RemoveDirectory(FOLDER), KEY: calls.RegDeleteKey(_ROOT, SUBKEY)}
-        # Each is tried twice, since the link can also drop now.
-        for name in 2 * self.leftovers:
-            if name in self.leftovers:
-                for file in _FILES if name == FOLDER else ():
-                    await self._step(partial(self._call, calls.DeleteFile(file), 0, *MISSING))
-                if await self._step(partial(self._call, removals[name], *MISSING)):
-                    self.leftovers.remove(name)
+        for name in list(self.leftovers):
+            for file in _FILES if name == FOLDER else ():
+                await self._step(partial(self._call, calls.DeleteFile(file), 0, *MISSING))
+            if await self._step(partial(self._call, removals[name], *MISSING)):
+                self.leftovers.remove(name)
 
     async def _step(self, step: Step) -> bool:
         if self._session.closed:
@@ -128,7 +130,7 @@ class SelfTest:
         except CallFailed as failure:
             if failure.code in expected:
                 if failure.code in _ENDS_OF_LISTS:
-                    self.checks.setdefault(type(call).__name__, WORKS)
+                    self.checks.setdefault(type(call).__name__, ACCEPTED)
                 return failure
             verdict = f"refused: {failure.cause}"
         except ProtocolError:
@@ -138,68 +140,101 @@ class SelfTest:
         except TimeoutError:
             verdict = f"no reply in {STALL_SECONDS} s"
         else:
-            self.checks.setdefault(type(call).__name__, WORKS)
+            self.checks.setdefault(type(call).__name__, ACCEPTED)
             return result
         self._fault(type(call), verdict)
         raise _Failed
 
     def _fault(self, call: type, verdict: str) -> None:
-        if self.checks.get(call.__name__, WORKS) == WORKS:
+        if self.checks.get(call.__name__, WORKS) in (WORKS, ACCEPTED):
             self.checks[call.__name__] = verdict
 
-    async def _expect(self, call: calls.Call[Result], is_right: Callable[[Result], bool]) -> None:
+    def _confirm(self, *kinds: type) -> None:
+        for kind in kinds:
+            if self.checks.get(kind.__name__) == ACCEPTED:
+                self.checks[kind.__name__] = WORKS
+
+    async def _expect(
+        self, call: calls.Call[Result], is_right: Callable[[Result], bool], *causes: type
+    ) -> None:
+        """A right result also confirms the earlier calls that are its `causes`."""
         with suppress(_Failed):
-            if not is_right(await self._call(call)):
+            if is_right(await self._call(call)):
+                self._confirm(type(call), *causes)
+            else:
                 self._fault(type(call), "gives a wrong result")
 
     @asynccontextmanager
-    async def _file(self, access: Access, disposition: Disposition) -> AsyncIterator[int]:
-        handle = await self._call(calls.CreateFile(_FILE, access, Share.NONE, disposition))
+    async def _closing(self, close: calls.Call[None]) -> AsyncIterator[None]:
+        """Windows CE does not remove what is open, so it is closed after Ctrl-C too."""
         try:
-            yield handle
+            yield
         finally:
-            await self._call(calls.CloseHandle(handle))
+            with suppress(_Failed):
+                await self._call(close)
+
+    @asynccontextmanager
+    async def _file(
+        self, access: Access = Access.READ, disposition: Disposition = Disposition.OPEN_EXISTING
+    ) -> AsyncIterator[int]:
+        handle = await self._call(calls.CreateFile(_FILE, access, Share.NONE, disposition))
+        async with self._closing(calls.CloseHandle(handle)):
+            yield handle
 
     async def _in_folder(self) -> None:
         """The steps need the folder and its file, so none is blamed if those cannot be made."""
         await self._create(FOLDER, calls.CreateDirectory(FOLDER))
         await self._step(self._write)
-        if self.checks.get("CreateFile") == WORKS:
+        if self.checks.get("CreateFile") == ACCEPTED:
             steps: list[Step] = [
-                lambda: self._read(lambda file: calls.ReadFile(file, 2048), _DATA.__eq__),
-                lambda: self._read(calls.GetFileSize, lambda size: size.low == len(_DATA)),
-                lambda: self._read(
-                    lambda file: calls.SetFilePointer(file, 1, 0), lambda at: at.low == 1
-                ),
-                *(self._times, calls.SetFileAttributes(_FILE, Attribute.NORMAL)),
-                *(calls.GetFileAttributes(_FILE), calls.CopyFile(_FILE, _COPY, False)),
-                *(self._list, self._search),
-                partial(self._call, calls.MoveFile(_FILE, _MOVED), *EXISTS),
+                *(self._read, self._size, self._seek, self._times),
+                *(calls.SetFileAttributes(_FILE, Attribute.NORMAL), calls.GetFileAttributes(_FILE)),
+                *(calls.CopyFile(_FILE, _COPY, False), self._list, self._search),
+                *(partial(self._call, calls.MoveFile(_FILE, _MOVED), *EXISTS), self._see_copies),
             ]
             for step in steps:
                 await self._step(step)
 
     async def _write(self) -> None:
         async with self._file(Access.WRITE, Disposition.CREATE_ALWAYS) as handle:
-            await self._expect(calls.WriteFile(handle, _DATA), lambda count: count == len(_DATA))
+            if await self._call(calls.WriteFile(handle, TEST_DATA)) != len(TEST_DATA):
+                self._fault(calls.WriteFile, "gives a wrong result")
 
-    async def _read(
-        self, request: Callable[[int], calls.Call[Result]], is_right: Callable[[Result], bool]
-    ) -> None:
-        async with self._file(Access.READ, Disposition.OPEN_EXISTING) as handle:
-            await self._expect(request(handle), is_right)
+    async def _read(self) -> None:
+        causes = (calls.CreateDirectory, calls.CreateFile, calls.WriteFile)
+        async with self._file() as handle:
+            await self._expect(calls.ReadFile(handle, 2048), TEST_DATA.__eq__, *causes)
+
+    async def _size(self) -> None:
+        async with self._file() as handle:
+            await self._expect(calls.GetFileSize(handle), lambda size: size.low == len(TEST_DATA))
+
+    async def _seek(self) -> None:
+        async with self._file() as handle:
+            await self._expect(calls.SetFilePointer(handle, 1, 0), lambda at: at.low == 1)
+
+    async def _see_copies(self) -> None:
+        made_by = {"copy": calls.CopyFile, "moved": calls.MoveFile}
+        listed = await self._call(calls.FindAllFiles(names.join(FOLDER, "*"), Find.NAME))
+        self._confirm(*(made_by[each.name] for each in listed if each.name in made_by))
 
     async def _times(self) -> None:
         kept = []
-        for written, data in zip(_TIMES, (b"", _DATA), strict=True):
-            async with self._file(Access.WRITE, Disposition.OPEN_EXISTING) as handle:
+        for written, data in zip(_TIMES, (b"", TEST_DATA), strict=True):
+            async with self._file(Access.WRITE) as handle:
                 if data:
                     await self._call(calls.WriteFile(handle, data))
                 await self._or_quirk(
                     calls.SetFileTime(handle, written=written), "refuses-file-times"
                 )
             listed = await self._call(calls.FindAllFiles(_FILE, Find.NAME | Find.WRITTEN))
-            kept.append([entry.written for entry in listed] == [written])
+            if not listed:
+                raise _Failed
+            kept.append(listed[0].written == written)
+        if any(kept):
+            self._confirm(calls.SetFileTime)
+        else:
+            self._fault(calls.SetFileTime, "has no effect")
         self.quirks["ignores-file-times"] = not any(kept)
         self.quirks["close-sets-file-time"] = kept == [True, False]
 
@@ -209,9 +244,9 @@ class SelfTest:
 
     async def _search(self) -> None:
         handle, _ = await self._call(calls.FindFirstFile(names.join(FOLDER, "*")))
-        with suppress(_Failed):
-            await self._call(calls.FindNextFile(handle), Error.NO_MORE_FILES)
-        await self._call(calls.FindClose(handle))
+        async with self._closing(calls.FindClose(handle)):
+            with suppress(_Failed):
+                await self._call(calls.FindNextFile(handle), Error.NO_MORE_FILES)
         nothing = await self._call(calls.FindFirstFile(names.join(FOLDER, "none")), 0, *MISSING)
         self.quirks["find-gives-no-error"] = isinstance(nothing, CallFailed) and not nothing.code
 
@@ -221,29 +256,32 @@ class SelfTest:
             await self._step(
                 partial(self._or_quirk, calls.RegCloseKey(created.key), "refuses-close-key")
             )
-        for trial in (self._set_values, self._list_keys, self._list_values, self._delete_value):
+        await self._step(calls.RegEnumKeyEx(_ROOT, 0, _NAME_ROOM))
+        for trial in (self._set_values, self._list_values, self._query, self._delete_value):
             await self._step(partial(self._with_key, trial))
-        await self._step(calls.ProcessConfig(_QUERY))
 
     async def _with_key(self, trial: Callable[[int], Awaitable[None]]) -> None:
         key = await self._call(calls.RegOpenKeyEx(_ROOT, SUBKEY))
-        with suppress(_Failed):
+        async with self._closing(calls.RegCloseKey(key)):
             await trial(key)
-        await self._call(calls.RegCloseKey(key))
 
     async def _set_values(self, key: int) -> None:
         for name in ("", "value"):
-            await self._call(calls.RegSetValueEx(key, name, _BINARY, _DATA))
-        request = calls.RegQueryValueEx(key, "value", len(_DATA))
-        await self._expect(request, lambda value: value.data == _DATA)
+            await self._call(calls.RegSetValueEx(key, name, _BINARY, TEST_DATA))
+        request = calls.RegQueryValueEx(key, "value", len(TEST_DATA))
+        causes = (calls.RegCreateKeyEx, calls.RegOpenKeyEx, calls.RegSetValueEx)
+        await self._expect(request, lambda value: value.data == TEST_DATA, *causes)
 
-    async def _list_keys(self, key: int) -> None:
-        await self._call(calls.RegEnumKeyEx(key, 0, _NAME_ROOM), Error.NO_MORE_ITEMS)
+    async def _query(self, _key: int) -> None:
+        if (reply := await self._call(calls.ProcessConfig(_QUERY))).failed:
+            self._fault(calls.ProcessConfig, f"refused: error {reply.hresult:#x}")
 
     async def _list_values(self, key: int) -> None:
         found = []
         for index in range(min((await self._call(calls.RegQueryInfoKey(key))).values, 2)):
-            found.append(await self._call(calls.RegEnumValue(key, index, _NAME_ROOM, len(_DATA))))
+            found.append(
+                await self._call(calls.RegEnumValue(key, index, _NAME_ROOM, len(TEST_DATA)))
+            )
             self.quirks["named-default-value"] = any(value.name == "Default" for value in found)
 
     async def _delete_value(self, key: int) -> None:
@@ -256,13 +294,13 @@ class SelfTest:
             # syncd never asks a modern handheld for this, so a fault is no verdict on the call.
             works = await self._step(calls.GetSystemPowerStatusEx(True))
             self.quirks["refuses-power-refresh"] = not works
-            self.checks["GetSystemPowerStatusEx"] = WORKS
+            self.checks["GetSystemPowerStatusEx"] = ACCEPTED
 
     async def _databases(self) -> None:
         for database in (await self._call(calls.FindAllDatabases()))[:1]:
             handle = (await self._call(calls.OpenDatabase(database.oid))).handle
-            await self._call(calls.ReadRecordProps(handle), 0, Error.NO_MORE_ITEMS)
-            await self._call(calls.CloseHandle(handle))
+            async with self._closing(calls.CloseHandle(handle)):
+                await self._call(calls.ReadRecordProps(handle), 0, Error.NO_MORE_ITEMS)
 
     async def _or_quirk(self, call: calls.Call[Any], quirk_of_refusing: str) -> None:
         try:

@@ -8,7 +8,7 @@ import termios
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from typing import Any, ClassVar, TypeVar, cast
+from typing import Any, ClassVar, Literal, TypeVar, cast
 
 from syncd.errors import DeviceLost, ProtocolError, SyncdError
 from syncd.handheld.niceties import Niceties, NicetyFailed
@@ -33,6 +33,8 @@ _GONE = "the handheld went away"
 _UNACKNOWLEDGED_MILLISECONDS = 40_000
 
 Result = TypeVar("Result")
+# Why a socket was closed. With "silence" it was this end that gave up.
+Ending = Literal["hang-up", "reset", "silence", "garbled"]
 OpenSocket = Callable[[], Awaitable[socket.socket]]
 
 
@@ -94,7 +96,8 @@ class Session:
 
     def _attach(self, connection: socket.socket) -> None:
         self._socket, self._received, self._is_served = connection, bytearray(), False
-        self._closed_because, self._is_garbled = "", False
+        self._closed_because = ""
+        self.ending: Ending | None = None
         connection.setblocking(False)
         if connection.family != socket.AF_UNIX:
             connection.setsockopt(
@@ -115,9 +118,9 @@ class Session:
         self._may_reconnect = False
         self._hang_up(because)
 
-    def _hang_up(self, because: str, *, garbled: bool = False) -> None:
+    def _hang_up(self, because: str, ending: Ending = "silence") -> None:
         if not self._closed_because:
-            self._closed_because, self._is_garbled = because, garbled
+            self._closed_because, self.ending = because, ending
             self._loop.remove_reader(self._socket.fileno())
             self._loop.remove_writer(self._socket.fileno())
             self._socket.close()
@@ -206,7 +209,7 @@ class Session:
         except CallFailed as failure:
             raise CallFailed(failure.code, what) from None
         except DeviceLost as loss:
-            if self._is_garbled:
+            if self.ending == "garbled":
                 raise SessionEnded(f"{what}: {loss}", ProtocolError.default_advice) from loss
             raise DeviceLost(f"{what}: {loss}") from loss
         except ProtocolError as error:
@@ -248,7 +251,7 @@ class Session:
             raise
         except ProtocolError as error:
             cause = f"the session ended after a malformed reply to {self._latest_call}: {error}"
-            self._hang_up(cause, garbled=True)
+            self._hang_up(cause, "garbled")
             raise
         except BaseException:
             self._hang_up(_CLOSED)
@@ -261,7 +264,7 @@ class Session:
 
     def _refuse_spare_data(self) -> None:
         cause = f"the handheld sent data that nobody asked for after {self._latest_call}"
-        self._hang_up(cause, garbled=True)
+        self._hang_up(cause, "garbled")
 
     async def _finish_cancelled(self, call: calls.Call[Any]) -> None:
         """Give a cancelled call a moment to end, so that its caller can still clean up.
@@ -307,7 +310,7 @@ class Session:
         except BlockingIOError:
             pass
         except OSError as error:
-            self._hang_up(f"{_GONE} ({error.strerror})")
+            self._hang_up(f"{_GONE} ({error.strerror})", "reset")
             raise DeviceLost(self._closed_because) from error
         return not self._unsent
 
@@ -321,11 +324,11 @@ class Session:
         except BlockingIOError:
             return
         except OSError as error:
-            self._hang_up(f"{_GONE} ({error.strerror})")
+            self._hang_up(f"{_GONE} ({error.strerror})", "reset")
             return
         self._received += data
         if not data:
-            self._hang_up(_GONE)
+            self._hang_up(_GONE, "hang-up")
         elif len(self._received) > codec.MAX_FRAME_BYTES + _RECEIVE_BYTES:
             self._refuse_spare_data()
         self._wake(moved=True)

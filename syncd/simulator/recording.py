@@ -25,6 +25,7 @@ from syncd.simulator.redaction import kept_arguments, kept_reply
 from syncd.simulator.reports import (
     MAX_DOCUMENT_BYTES,
     MAX_EXCHANGES,
+    MAX_HANDHELDS,
     Ending,
     Exchange,
     RecordedHandheld,
@@ -35,6 +36,8 @@ from syncd.wince.rapi import calls
 
 # The rest of a report needs room too.
 _MAX_RECORDED_BYTES = MAX_DOCUMENT_BYTES - 2 * 2**20
+# More than the keys and numbers of an exchange take as JSON.
+_EXCHANGE_BYTES = 160
 
 
 @dataclass
@@ -80,7 +83,7 @@ class Recorder:
         return Report(
             command=command,
             versions=self.versions,
-            handhelds=list(handhelds.values()),
+            handhelds=list(handhelds.values())[-MAX_HANDHELDS:],
             dropped_exchanges=self._dropped,
         )
 
@@ -89,6 +92,7 @@ class Recorder:
         if info.id not in self._met:
             daemon = await client.daemon()
             self.versions["daemon"] = daemon.version
+            self.pseudonyms.hide([info.name], "Handheld")
             await self.note_departures(client)
             packet = next((x.handshake_hex for x in daemon.links if x.name == info.link), "")
             met = self._met.values()
@@ -98,9 +102,11 @@ class Recorder:
         return self._met[info.id][1]
 
     async def note_departures(self, client: Client) -> None:
-        docked = {device.path for device in await client.devices()}
+        docked = {each.path: each.name for each in await client.handhelds()}
         for info, handheld in self._met.values():
             handheld.left |= info.path not in docked
+        # One handheld's files may be named after another.
+        self.pseudonyms.hide(docked.values(), "Handheld")
 
     def _describe(self, info: HandheldInfo, packet: bytes) -> RecordedHandheld:
         if info.generation is Generation.LEGACY:
@@ -118,7 +124,7 @@ class Recorder:
             is_rebuilt = parse(packet) != real
         other = replace(
             real,
-            name=self.pseudonyms.hide(info.name, "Handheld"),
+            name=self.pseudonyms.of(info.name, "Handheld"),
             guid=UUID(self.pseudonyms.guid(guid)) if guid and guid.int else guid,
             partner_ids=tuple(
                 n and int.from_bytes(self.pseudonyms.digest(n)[:4]) for n in partners
@@ -138,7 +144,11 @@ class Recorder:
         if (met := self._met.get(session.device_key.rpartition(" ")[0])) is None:
             return
         error = sys.exception() if body is None else None
-        ending, outcome = _ending_of(error)
+        ending: Ending | None = None
+        if error:
+            ending = session.ending if session.ending in ("hang-up", "reset") else "silence"
+        # Any other error's message may name the handheld.
+        outcome = error.message if isinstance(error, ProtocolError) else "no reply"
         track = self._tracks.get(session)
         if track and (last := track.last):
             if track.cancelled is call:
@@ -149,8 +159,8 @@ class Recorder:
                 return
             elif last.ending:
                 track = None  # The session has a new socket.
-            elif "nobody asked for" in outcome:
-                last.received += 1
+            elif session.ending == "garbled":
+                last.received += 1  # Spare bytes followed the last reply.
                 return
         track = self._tracks[session] = track or _Track(next(self._numbers))
         if isinstance(call, calls.CreateFile):
@@ -186,7 +196,8 @@ class Recorder:
     def _keep(self, handheld: RecordedHandheld, exchange: Exchange) -> None:
         """Over a report's limits, the oldest calls go, since a failure comes last."""
         handheld.state, handheld.opens_sessions = State.READY, True
-        size = len(exchange.model_dump_json().encode()) + 1
+        texts = (exchange.reply, exchange.outcome, ascii(exchange.request))
+        size = _EXCHANGE_BYTES + sum(map(len, texts))
         self._log.append((handheld, exchange, size))
         self._bytes += size
         while self._log and (len(self._log) > MAX_EXCHANGES or self._bytes > _MAX_RECORDED_BYTES):
@@ -198,14 +209,6 @@ def _without_last_zeros(frame: bytes) -> bytes:
     # rstrip alone would take longer over a chunk of zeros than all the rest of the recording.
     head = frame[:32]
     return (head if frame == head.ljust(len(frame), b"\0") else frame).rstrip(b"\0")
-
-
-def _ending_of(error: BaseException | None) -> tuple[Ending | None, str]:
-    if not isinstance(error, SyncdError):
-        return ("silence", "no reply before the call was given up") if error else (None, "")
-    if "went away" in error.message:
-        return "hang-up" if error.message.endswith("away") else "reset", error.message
-    return "silence", error.message
 
 
 class RecordingClient(Client):

@@ -1,22 +1,22 @@
 """What a report keeps of a call and its reply: only what is listed here."""
 
 import re
-import time
 from collections.abc import Callable
 from typing import Any
 from xml.etree import ElementTree
 
 from syncd.errors import ProtocolError
+from syncd.handheld.self_test import TEST_DATA
 from syncd.models import Generation
 from syncd.util.text import well_formed
 from syncd.wince.databases import Property, Record
 from syncd.wince.rapi import calls, codec, results
-from syncd.wince.setup_files import refusals_in
 from syncd.wince.win32 import CallFailed
 
 Rename = Callable[[str], str]
 
-_SEARCH_SECONDS = 2
+# How much may be parsed in all, to find what a malformed reply's error depends on.
+_SEARCH_BYTES = 32 * 2**20
 _NAMES = {"path", "source", "target", "pattern", "program", "subkey", "name"}
 _NUMBERS = {
     *("handle", "key", "index", "oid", "type", "flags", "folder", "refresh", "size", "capacity"),
@@ -35,8 +35,12 @@ def _named(result: Any, rename: Rename) -> Any:
     return result._replace(name=rename(result.name))
 
 
+def _contents(data: bytes, _: Rename) -> bytes:
+    return data if data == TEST_DATA else bytes(len(data))
+
+
 def _value(value: results.Value, rename: Rename) -> Any:
-    return _named(value, rename)._replace(data=bytes(len(value.data)))
+    return _named(value, rename)._replace(data=_contents(value.data, rename))
 
 
 def _record(record: Record, _: Rename) -> Record:
@@ -50,6 +54,8 @@ def _record(record: Record, _: Rename) -> Record:
 
 def _document(reply: results.ConfigReply, _: Rename) -> results.ConfigReply:
     """Only the tags, which show what was refused, and the type of each top section."""
+    from syncd.wince.setup_files import refusals_in  # It would slow the start of every copy.
+
     try:
         refusals_in(reply.xml)
         root = ElementTree.fromstring(reply.xml)
@@ -77,7 +83,7 @@ _ANSWERED_WITH_NUMBERS = """
 """
 _RESULTS: dict[type, Callable[[Any, Rename], Any]] = {
     **{getattr(calls, name): _numbers for name in _ANSWERED_WITH_NUMBERS.split()},
-    calls.ReadFile: lambda data, _: bytes(len(data)),
+    calls.ReadFile: _contents,
     calls.GetSpecialFolderPath: lambda path, rename: rename(path),
     calls.FindFirstFile: lambda found, rename: found._replace(entry=_named(found.entry, rename)),
     calls.FindNextFile: _named,
@@ -131,7 +137,7 @@ def kept_reply(
             rebuilt = None
 
     def has_same_outcome(other: bytes) -> bool:
-        return read_reply(generation, call, other)[0] == outcome
+        return other == body or read_reply(generation, call, other)[0] == outcome
 
     if rebuilt is not None and has_same_outcome(rebuilt := rebuilt.ljust(len(body), b"\0")):
         return outcome, rebuilt
@@ -141,11 +147,11 @@ def kept_reply(
 def _skeleton(body: bytes, has_same_outcome: Callable[[bytes], bool]) -> bytes:
     """Zero each byte that the outcome does not depend on, which leaves flags and lengths.
 
-    If that takes too long, the result is empty, and so malformed in another way.
+    If that takes too many tries, the result is empty, and so malformed in another way.
     """
-    deadline, spans = time.monotonic() + _SEARCH_SECONDS, [(0, len(body))]
+    tries, spans = _SEARCH_BYTES // (len(body) + 1), [(0, len(body))]
     while spans:
-        if time.monotonic() > deadline:
+        if (tries := tries - 1) < 0:
             return b""
         start, end = spans.pop()
         blanked = body[:start] + bytes(end - start) + body[end:]

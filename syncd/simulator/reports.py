@@ -6,6 +6,7 @@ Nothing in it is used as a path on this machine, or run.
 import io
 import zipfile
 import zlib
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -28,12 +29,16 @@ MAX_VALUES = 2_000_000
 MAX_HANDHELDS = 256
 MAX_EXCHANGES = 100_000
 
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OverflowError, RuntimeError, ValueError)
+
 Hex = Annotated[str, Field(pattern="^([0-9a-f]{2})*$")]
 Seconds = Annotated[float, Field(ge=0, le=1e9)]
 Ending = Literal["hang-up", "reset", "silence"]
 
 
-class Exchange(BaseModel, defer_build=True):
+# Not a model, since a long copy keeps 100,000 of these in memory.
+@dataclass(slots=True)
+class Exchange:
     """A call, and the `received` bytes that came back. Those after `reply` are zeros.
 
     `outcome` is what the recording syncd made of them, and is empty for a success.
@@ -43,9 +48,9 @@ class Exchange(BaseModel, defer_build=True):
     time: Seconds
     seconds: Seconds
     call: Text
-    request: dict[Text, int | Text] = Field(max_length=16)
+    request: Annotated[dict[Text, int | Text], Field(max_length=16)]
     reply: Hex = ""
-    received: int = Field(0, ge=0, le=2**26)
+    received: Annotated[int, Field(ge=0, le=2**26)] = 0
     outcome: Text = ""
     ending: Ending | None = None
 
@@ -114,7 +119,9 @@ def parse_report(data: bytes, subject: object) -> Report:
         return decode(_unpack(data), Report, subject)
     except ValidationError as error:
         raise InvalidInput(f"{subject} is not a report: {describe_invalid(error)}") from error
-    except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, RuntimeError) as error:
+    except KeyError:
+        raise InvalidInput(f"{subject} is not a report: it has no {MEMBER} at its top") from None
+    except _DAMAGE as error:
         raise InvalidInput(f"{subject} is not a report: {error}") from error
 
 

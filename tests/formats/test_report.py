@@ -40,7 +40,7 @@ def test_a_newer_version_is_refused():
     ("make", "cause"),
     [
         (lambda: b"text", "not a zip"),
-        (lambda: packed(DOCUMENT, name="../report.json"), "no item named"),
+        (lambda: packed(DOCUMENT, name="../report.json"), "no report.json at its top"),
         (lambda: packed(bytes(MAX_DOCUMENT_BYTES + 1)), "unpacked, it is over the limit"),
         (with_false_size, "CRC"),
         (lambda: packed(DOCUMENT, zipfile.ZIP_BZIP2), "another method"),

@@ -28,8 +28,8 @@ async def record_accelerators(
     by_id = {device_id: fields for result in results for device_id, fields in result.items()}
     recorded = [
         RecordedAccelerator(
-            id=pseudonyms.in_message(info.id),
-            same_hardware_as=list(map(pseudonyms.in_message, info.same_hardware_as)),
+            id=pseudonyms.in_id(info.id),
+            same_hardware_as=list(map(pseudonyms.in_id, info.same_hardware_as)),
             opencl={name: _public(name, value, pseudonyms) for name, value in info.opencl.items()},
             **info.model_dump(include={"pci_address", "platform_index", "device_index"}),
             **by_id.get(info.id, {}),
@@ -52,7 +52,8 @@ async def _record(
         time_limit=DEFAULT_SILENCE_SECONDS,
     )
     if outcome.failure:
-        return {card.id: {"failure": pseudonyms.in_message(outcome.failure)} for card in cards}
+        failure = f"failed: {outcome.fault} {pseudonyms.in_message(outcome.describe())}".rstrip()
+        return {card.id: {"failure": failure} for card in cards}
     return {card.id: {"readings": outcome.result[card.id]} for card in cards}
 
 

@@ -11,8 +11,8 @@ from syncd.cli.connecting import connect, target
 from syncd.cli.output import notify, print_line, print_table
 from syncd.cli.recording import recording, save
 from syncd.client.client import Client
-from syncd.errors import DeviceLost, SyncdError, Unreachable
-from syncd.handheld.self_test import SelfTest
+from syncd.errors import AccessDenied, DeviceLost, MalformedReply, SyncdError, Unreachable
+from syncd.handheld.self_test import ACCEPTED, SelfTest
 from syncd.handheld.session import Session
 from syncd.models import AcceleratorInfo, Generation, HandheldInfo, Problem
 from syncd.simulator.options import Quirk
@@ -29,9 +29,11 @@ REDOCK_SECONDS = 30
 
 _PAUSE_SECONDS = 0.25
 _ALSO_HOLDS = (
-    "It also holds the doctor's findings, the daemon's problems, and each accelerator's properties"
-    " and readings, with PCI addresses and process ids."
+    "It also holds each accelerator's properties and readings, with PCI addresses and process ids,"
+    " and the codes of the doctor's findings and the daemon's problems, with the drivers, devices"
+    " and system errors that they name."
 )
+_LEFTOVER_ADVICE = "Dock it and run this again, or remove them on the handheld."
 
 Told = TypeVar("Told", Finding, Problem)
 
@@ -55,28 +57,21 @@ async def report(
         pseudonyms, leftovers = recorder.pseudonyms, list[str]()
         try:
             async with connect() as client:
-                devices = await client.devices(full=True)
-                chosen = [await client.device(device)] if device else devices
+                chosen = (
+                    [await client.device(device)] if device else await client.devices(full=True)
+                )
                 for info in chosen:
                     if isinstance(info, HandheldInfo) and isinstance(info.generation, Generation):
                         leftovers += await _test(client, info, recorder)
                 cards = [info for info in chosen if isinstance(info, AcceleratorInfo)]
                 parts["accelerators"] = await record_accelerators(cards, pseudonyms)
-                daemon = await client.daemon()
-        except Unreachable as error:
+                problems = (await client.daemon()).problems
+        except (Unreachable, AccessDenied, MalformedReply) as error:
             notify(f"{error.message}; the report has only what the doctor finds")
-            daemon, devices = None, []
+            problems = []
     examined = await examine(target.bus, target.timeout, Machine())
-    # The findings name handhelds and links that were not chosen, too.
-    for info in devices:
-        if isinstance(info, HandheldInfo):
-            pseudonyms.hide(info.name, "Handheld")
-    for link in examined.links:
-        pseudonyms.hide(link.last_left_name, "Handheld")
-        if link.name not in (link.interface, link.local_address):
-            pseudonyms.hide(link.name, "link")
     parts["findings"] = [_public(each, pseudonyms) for each in examined.findings]
-    parts["problems"] = [_public(each, pseudonyms) for each in (daemon.problems if daemon else ())]
+    parts["problems"] = [_public(each, pseudonyms) for each in problems]
     recorder.versions |= {
         "daemon": examined.daemon_version or "",
         "kernel": pseudonyms.in_name(examined.kernel),
@@ -84,10 +79,7 @@ async def report(
     }
     save(file, recorder.report("syncctl report").model_copy(update=parts), _ALSO_HOLDS)
     if leftovers:
-        raise SyncdError(
-            f"could not remove {', '.join(leftovers)}",
-            "Dock it and run this again, or remove them on the handheld.",
-        )
+        raise SyncdError(f"could not remove {', '.join(leftovers)}", _LEFTOVER_ADVICE)
 
 
 def _public(told: Told, pseudonyms: Pseudonyms) -> Told:
@@ -123,6 +115,10 @@ async def _test(client: Client, info: HandheldInfo, recorder: Recorder) -> list[
             notify(f"{info.label} is not fully tested: {error.message}. {error.advice}")
             # The message may name whoever has reserved it.
             recorded.checks["OpenSession"] = f"failed: {type(error).__name__}"
+        except asyncio.CancelledError:
+            if test and test.leftovers:
+                notify(f"could not remove {', '.join(test.leftovers)}. {_LEFTOVER_ADVICE}")
+            raise
     if test:
         recorded.checks |= test.checks
         recorded.quirks |= test.quirks
@@ -151,6 +147,7 @@ async def _once_docked(client: Client, info: HandheldInfo, others: set[str]) -> 
 def _print_results(info: HandheldInfo, recorded: RecordedHandheld) -> None:
     print_line(f"{info.label}: {info.name} ({info.model}, {info.generation}, {info.state})")
     print_table(["CALL", "RESULT"], sorted(recorded.checks.items()))
+    print_line(f'"{ACCEPTED}" means that it gave a proper reply, whose truth was not checked.')
     print_line()
     words = {True: "yes", False: "no", None: "not tested"}
     print_table(["QUIRK", "PRESENT"], [(each, words[recorded.quirks.get(each)]) for each in Quirk])

@@ -129,14 +129,26 @@ async def test_a_locked_handheld_is_replayed_locked(dock, syncctl, replayed, tmp
     assert (await replayed(tmp_path / "record.zip", "ls"))[0].code == real.code == 5
 
 
-@pytest.mark.parametrize("name", ["photo.jpg", "photos.zip", "missing/record.zip"])
+@pytest.mark.parametrize(
+    "name",
+    ["photo.jpg", "photos.zip", "missing/record.zip", "pipe.zip", 300 * "x" + ".zip"],
+    ids=lambda name: name[:20],
+)
 async def test_an_unfit_file_is_refused_first(name, dock, syncctl, tmp_path):
     unit = await dock()
     for mine in ("photo.jpg", "photos.zip"):
         (tmp_path / mine).write_text("mine")
+    os.mkfifo(tmp_path / "pipe.zip")
     refused = await syncctl("mkdir", "--record", tmp_path / name, "/New", check=False)
     assert (refused.code, unit.calls) == (2, {})
     assert {path.read_text() for path in tmp_path.glob("photo*")} == {"mine"}
+
+
+async def test_a_file_that_the_command_made_is_not_replaced(dock, syncctl, tmp_path):
+    (await dock()).write("/photos.zip", b"mine")
+    pull = ("pull", "--record", "photos.zip", "/photos.zip", ".")
+    assert "is no report" in (await syncctl(*pull, cwd=tmp_path, check=False)).err
+    assert (tmp_path / "photos.zip").read_bytes() == b"mine"
 
 
 def test_each_command_that_opens_a_handheld_has_the_option():

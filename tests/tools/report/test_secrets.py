@@ -1,6 +1,8 @@
 """Secrets are planted, and searched for in every encoding."""
 
+import itertools
 import socket
+import time
 import zipfile
 from dataclasses import replace
 from uuid import UUID
@@ -14,7 +16,9 @@ from syncd.simulator.redaction import kept_arguments, kept_reply, read_reply
 from syncd.simulator.reports import read_report
 from syncd.wince import handshake
 from syncd.wince.databases import Database, Property, Record, ValueType
-from syncd.wince.rapi import calls
+from syncd.wince.rapi import calls, codec
+from syncd.wince.rapi.results import FindData
+from syncd.wince.win32 import Find
 from tests.support.reports import leaked
 from tests.wince.test_rapi import EXCHANGES, recorded
 
@@ -108,6 +112,11 @@ def test_a_handshake_keeps_its_unknown_numbers_and_no_stray_bytes():
         ("enx0013e0aabbcc has its address", "aabbcc"),
         ("GPU-e7f34ea0-114a-0d8c-23c0-b0b597e891a3 is lost", "114a"),
         ("the licence server on WARDROBE is down", "WARDROBE"),
+        ("dev3 was lost at 2027-01-02 12:00:00 CET, while jdoe held it", "jdoe"),
+        ("printed: licence 77-AB41 of Initech has expired at flex.initech.example", "nitech"),
+        ("cannot load /etc/opt/Merger/libx.so", "Merger"),
+        ("USB 1-2 0bb4:0b0c Quentin's phone", "Quentin"),
+        ("/etc/OpenCL/vendors/wardrobe.icd", "wardrobe"),
     ],
 )
 def test_a_message_loses_what_is_private(message, private, monkeypatch):
@@ -117,8 +126,25 @@ def test_a_message_loses_what_is_private(message, private, monkeypatch):
 
 
 def test_a_message_keeps_what_a_maintainer_needs():
-    message = "/usr/lib/libcuda.so.550.54.15: 0000:06:00.0 did not answer 169.254.2.2 over TCP/IP"
-    assert Pseudonyms().in_message(message) == message
+    message = "/usr/lib/libcuda.so.1 on 0000:06:00.0 crashed with SIGSEGV: Permission denied"
+    kept = "libcuda.so.1, 0000:06:00.0, SIGSEGV, Permission denied"
+    assert Pseudonyms().in_message(message) == kept
+
+
+def test_what_is_kept_of_a_malformed_reply_does_not_depend_on_the_clock(monkeypatch):
+    call = calls.FindAllFiles("*", Find.NAME)
+    entries = [FindData(f"{SECRET}{number}") for number in range(30)]
+    body = codec.encode_reply(Generation.MODERN, call, entries)[4:-1]
+    monkeypatch.setattr(time, "monotonic", itertools.count(step=60).__next__)
+    outcome, kept = kept_reply(Generation.MODERN, call, body, str, is_own=False)
+    assert outcome == read_reply(Generation.MODERN, call, kept)[0] and b"T\0r" not in kept
+
+
+async def test_a_file_named_after_another_handheld_is_renamed(dock, syncctl, tmp_path):
+    await dock(name="Quentin_Blake")
+    (unit := await dock()).write("/Temp/from Quentin_Blake.txt", b"")
+    await syncctl("ls", "-d", unit.info.path, "--record", tmp_path / "r.zip", "/Temp")
+    assert leaked(tmp_path / "r.zip", ["Quentin_Blake", "from Handheld"]) == ["from Handheld"]
 
 
 async def test_findings_and_problems_name_no_folder_or_other_handheld(

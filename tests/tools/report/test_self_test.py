@@ -8,6 +8,8 @@ from syncd.handheld import self_test
 from syncd.handheld.self_test import SelfTest
 from syncd.simulator.options import Quirk
 from syncd.simulator.reports import read_report
+from syncd.wince.handshake import words
+from syncd.wince.win32 import Error
 
 VISIBLE = {
     *(Quirk.REFUSES_FILE_TIMES, Quirk.IGNORES_FILE_TIMES, Quirk.CLOSE_SETS_FILE_TIME),
@@ -39,13 +41,50 @@ async def run_on(unit, handheld):
 
 
 def faults(test):
-    return {call: said for call, said in test.checks.items() if said not in ("works", "not tried")}
+    good = ("works", "accepted", "not tried")
+    return {call: said for call, said in test.checks.items() if said not in good}
 
 
 @pytest.mark.parametrize("quirk", sorted(VISIBLE))
 async def test_a_quirk_is_found_and_no_other(quirk, direct):
     test = await run_on(*await direct(quirks={quirk}))
     assert {name for name, present in test.quirks.items() if present} == {quirk}
+
+
+async def test_a_call_works_only_if_its_effect_was_seen(direct):
+    unit, handheld = await direct(quirks={Quirk.IGNORES_FILE_TIMES})
+    unit.faults.reply(words(8, 0, 1), call="CopyFile")
+    unit.faults.reply(words(1036, 0, 1, 1024) + bytes(1024), call="ReadFile")
+    unit.faults.reply(
+        words(20, 0, Error.FAILED, 8) + "<a/>".encode("utf-16-le"), call="ProcessConfig"
+    )
+    test = await run_on(unit, handheld)
+    assert faults(test) == {
+        "SetFileTime": "has no effect",
+        "ReadFile": "gives a wrong result",
+        "ProcessConfig": "refused: error 0x80004005",
+    }
+    verdicts = [test.checks[call] for call in ("CopyFile", "WriteFile", "MoveFile")]
+    assert verdicts == ["accepted", "accepted", "works"]
+
+
+async def test_ctrl_c_at_any_call_leaves_nothing(direct, generation):
+    unit, handheld = await direct(generation)
+    before, running = contents(unit), []
+    await run_on(unit, handheld)
+    for number in range(1, unit.calls.total() + 1):
+        unit.faults.run(lambda: running.pop().cancel(), at=number)
+        async with unit.open() as handheld:
+            running.append(task := asyncio.create_task(run_on(unit, handheld)))
+            await asyncio.wait([task])
+        assert (task.cancelled(), contents(unit)) == (True, before), number
+
+
+async def test_a_replayed_self_test_prints_the_same_tables(dock, syncctl, replayed, tmp_path):
+    await dock(quirks={Quirk.CLOSE_SETS_FILE_TIME})
+    real = await syncctl("report", tmp_path / "r.zip")
+    again, lacked = await replayed(tmp_path / "r.zip", "report", tmp_path / "again.zip")
+    assert (again.out.splitlines()[1:], lacked) == (real.out.splitlines()[1:], [])
 
 
 async def test_a_drop_after_any_call_leaves_nothing(direct, generation):
