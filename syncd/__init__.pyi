@@ -34,7 +34,6 @@ from .handheld.installed_files import InstallUnconfirmed as InstallUnconfirmed
 from .handheld.listing import Entry as Entry
 from .handheld.local import LocalError as LocalError
 from .handheld.names import BadName as BadName
-from .handheld.niceties import NicetyFailed as NicetyFailed
 from .handheld.programs import Installation as Installation
 from .handheld.reading import FileChanged as FileChanged
 from .handheld.reading import ReadResult as ReadResult

@@ -69,10 +69,8 @@ class LocalSource:
 
     def __enter__(self) -> Self:
         self._file = open_regular(self.path)
-        self.status = status = os.fstat(self._file.fileno())
-        self.size = status.st_size
-        # The ctime shows an edit even if the mtime was put back.
-        self.fingerprint = [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+        self.status = os.fstat(self._file.fileno())
+        self.size, self.fingerprint = self.status.st_size, _fingerprint(self.status)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -90,9 +88,14 @@ class LocalSource:
         with explained(f"cannot read {self.path}"):
             data = os.pread(self._file.fileno(), count, offset)
             now = os.fstat(self._file.fileno())
-        if (now.st_size, now.st_mtime_ns) != (self.size, self.status.st_mtime_ns):
+        if _fingerprint(now) != self.fingerprint:
             raise FileChanged(f"cannot read {self.path}: it changed during the copy")
         return data
+
+
+def _fingerprint(status: os.stat_result) -> list[int]:
+    # The ctime shows an edit even if the mtime was put back.
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 def make_folder(path: Path) -> bool:

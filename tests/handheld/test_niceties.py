@@ -281,7 +281,7 @@ async def test_a_mount_s_save_reports_an_mtime_that_a_stall_has_cost(direct, tmp
     await file.write(b"data", 0)
     await file.set_mtime(MTIME)
     unit.options.stall_on = {"SetFileTime", "GetDiskFreeSpaceEx"}
-    with pytest.raises(syncd.NicetyFailed, match="new without its mtime"):
+    with pytest.raises(syncd.NotSupported, match="new without its mtime"):
         await file.save(closing=True)
     assert (await tree.space("\\")).uncertain
     await tree.close()

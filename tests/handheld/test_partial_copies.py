@@ -206,6 +206,21 @@ async def test_no_edit_of_a_local_source_is_missed(copy_by):
     copy.require_finished(copy.source.read_bytes())
 
 
+@pytest.mark.parametrize("resume", [False, True])
+async def test_nor_is_one_during_the_copy(copy_by, resume):
+    copy = await copy_by("push")
+    await copy.drop(**copy.when(at=12))
+
+    def edit():
+        patch(copy.source, 5000)
+        patch(copy.source, SIZE - 10)
+
+    copy.unit.faults.run(edit, **copy.when(at=3))
+    with pytest.raises(AssertionError, match="changed during the copy"):
+        await copy.run(resume)
+    assert read_tree(copy.target_folder) == {}
+
+
 @pytest.mark.parametrize("attempt", ["first", "second"])
 async def test_a_source_that_changes_during_an_attempt_is_never_mixed(copy_by, attempt):
     copy = await copy_by("pull")
