@@ -164,7 +164,7 @@ async def test_a_spare_reply_costs_only_the_nicety(direct, caplog):
 
 @pytest.mark.parametrize("call", READINGS, ids=lambda call: call.__name__)
 async def test_status_tells_the_rest(direct, generation, way, call, caplog):
-    unit, handheld = await direct(generation, max_sessions=1)
+    unit, handheld = await direct(generation, max_sessions=1, capacity=2**24)
     before = await handheld.status()
     setattr(unit.options, way, {call.__name__})
     status = await handheld.status()
