@@ -139,7 +139,7 @@ class Config(_Section):
 
     version: Annotated[int, format_version(FORMAT_VERSION)] = FORMAT_VERSION
     link: list[LinkConfig] = Field(
-        default_factory=list,
+        [],
         max_length=1024,
         description="An IPv4 path on which handhelds may dial in.",
     )

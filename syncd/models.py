@@ -81,7 +81,8 @@ OpenGeneration = Annotated[Generation | str, _ENUM_OR_TEXT, Wire("s")]
 class Info(BaseModel):
     """Frozen; ignores unknown fields, which a newer daemon may add."""
 
-    # Each command builds only the validators that it uses.
+    # Each command builds only the validators that it uses. An empty default is written
+    # as `[]`, which pydantic copies: for `default_factory=list`, Python would load its tokenizer.
     model_config = ConfigDict(frozen=True, defer_build=True)
 
 
@@ -169,7 +170,7 @@ class HandheldInfo(DeviceInfo):
     cpu: Text = ""
     cpu_type: U32 = 0
     guid: Text = Field("", description="Empty on legacy handhelds, which have none.")
-    partner_ids: list[U32] = Field(default_factory=list)
+    partner_ids: list[U32] = Field([])
     link: Text = Field("", description="The name of the link that it dialled in on.")
     interface: Text = ""
     address: Text = ""
@@ -194,14 +195,14 @@ class AcceleratorInfo(DeviceInfo):
     uuid: Text = ""
     pci_address: Text = ""
     same_hardware_as: list[Text] = Field(
-        default_factory=list, description="The ids of this card under other platforms."
+        [], description="The ids of this card under other platforms."
     )
     environment: dict[Text, Text] = Field(
-        default_factory=dict, description="The variables that make a program see only this device."
+        {}, description="The variables that make a program see only this device."
     )
-    extensions: list[Text] = Field(default_factory=list)
+    extensions: list[Text] = Field([])
     opencl: dict[Text, OpenCLValue] = Field(
-        default_factory=dict, description="Every device and platform property, by its CL_ name."
+        {}, description="Every device and platform property, by its CL_ name."
     )
 
     @property
@@ -254,11 +255,9 @@ class DaemonInfo(Info):
     """The daemon itself."""
 
     version: Text
-    problems: list[Problem] = Field(
-        default_factory=list, description="What has failed: Kind, Source, Message, Code."
-    )
-    pending: list[Text] = Field(default_factory=list, description="Drivers still being probed.")
-    links: list[LinkInfo] = Field(default_factory=list)
+    problems: list[Problem] = Field([], description="What has failed: Kind, Source, Message, Code.")
+    pending: list[Text] = Field([], description="Drivers still being probed.")
+    links: list[LinkInfo] = Field([])
 
 
 class Waiter(Info):
@@ -280,7 +279,7 @@ class Waiter(Info):
     min_free_memory_bytes: U64 = 0
     behind: list[Text]
     reason: Text
-    pids: list[U32] = Field(default_factory=list)
+    pids: list[U32] = Field([])
     reading: bool = False
 
 

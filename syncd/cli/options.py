@@ -18,15 +18,6 @@ DeviceOption = Annotated[
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
 CsvOption = Annotated[bool, typer.Option("--csv", help="Print CSV, and nothing else.")]
-BusOption = Annotated[
-    str | None,
-    typer.Option(
-        "--bus",
-        metavar="BUS",
-        envvar="SYNCCTL_BUS",
-        help="system (the default), session or a unix: address.",
-    ),
-]
 KindOption = Annotated[
     Kind | None, typer.Option("--kind", case_sensitive=False, help="Only devices of this kind.")
 ]

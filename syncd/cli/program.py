@@ -105,6 +105,15 @@ def _print_version(context: typer.Context, wanted: bool) -> None:
         raise typer.Exit
 
 
+BusOption = Annotated[
+    str | None,
+    typer.Option(
+        "--bus",
+        metavar="BUS",
+        envvar="SYNCCTL_BUS",
+        help="system (the default), session or a unix: address.",
+    ),
+]
 VersionOption = Annotated[
     bool,
     typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version."),

@@ -1,5 +1,6 @@
 """The commands and common options of `syncctl`."""
 
+import gc
 import os
 from importlib import import_module
 from importlib.util import find_spec
@@ -7,13 +8,9 @@ from typing import Annotated
 
 import typer
 
-from syncd.cli.connecting import target
-from syncd.cli.devices import list_devices
-from syncd.cli.options import BusOption
 from syncd.cli.output import show_log
-from syncd.cli.program import VersionOption, make_program, run_program
+from syncd.cli.program import BusOption, VersionOption, make_program, run_program
 from syncd.cli.running import runs_async
-from syncd.client.connection import ssh_destination
 from syncd.errors import InvalidInput, ProtocolError
 
 COMMANDS = {
@@ -85,6 +82,12 @@ def syncctl(
     syncctl run --type gpu -- python train.py
     syncctl --host gpu1,gpu2 top
     """
+    from syncd.cli.connecting import target
+    from syncd.client.connection import ssh_destination
+
+    # The command is loaded by now.
+    gc.freeze()
+    gc.enable()
     hosts = tuple(dict.fromkeys(name.strip() for each in host or () for name in each.split(",")))
     for name in hosts:
         ssh_destination(name)
@@ -101,10 +104,14 @@ def syncctl(
     if target.several and context.invoked_subcommand not in _COMMANDS_FOR_SEVERAL_HOSTS:
         raise InvalidInput("only list, top, queue and history take several hosts")
     if context.invoked_subcommand is None:
+        from syncd.cli.devices import list_devices
+
         runs_async(list_devices)()
 
 
 def main() -> None:
+    # Loading a command makes many objects and next to no garbage, so collecting can wait.
+    gc.disable()
     # Set here, since a Python caller has no such option.
     ProtocolError.default_advice = "To report this, repeat the command with `--record FILE.zip`."
     show_log("syncd.handheld")

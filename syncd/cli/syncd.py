@@ -5,8 +5,7 @@ from typing import Annotated
 
 import typer
 
-from syncd.cli.options import BusOption
-from syncd.cli.program import VersionOption, make_program, run_program
+from syncd.cli.program import BusOption, VersionOption, make_program, run_program
 
 COMMANDS = {
     "Trying it out": {

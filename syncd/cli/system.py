@@ -10,7 +10,6 @@ import typer
 from syncd.bus import names
 from syncd.bus.connection import open_bus
 from syncd.cli.connecting import connect, target
-from syncd.cli.manual import manual_files
 from syncd.cli.options import JsonOption
 from syncd.cli.output import format_fields, note, print_line, print_result
 from syncd.cli.program import first_error
@@ -51,6 +50,9 @@ async def install(
 
     Example: sudo syncd install --dry-run
     """
+    # The pages are made from every command, which `doctor` and `link` need not load.
+    from syncd.cli.manual import manual_files
+
     if program and not (root and program.is_absolute() and program.name):
         raise InvalidInput("--program takes an absolute path, and only together with --root")
     if not await _installer(root, dry_run).install(manual_files(), program):

@@ -5,6 +5,8 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, S
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any, Literal
 
+from pydantic import Field
+
 from syncd.bus import names
 from syncd.bus.codec import Message
 from syncd.client.connection import DaemonConnection
@@ -57,7 +59,7 @@ _LONGEST_PAUSE_SECONDS = 30
 class LiveEvent(Event):
     """A device's event has its `usage`, and any other has the daemon's `problems` and `waiters`."""
 
-    usage: Usage = Usage()
+    usage: Usage = Field(default_factory=Usage)
     problems: Sequence[Problem] = ()
     waiters: Sequence[Waiter] = ()
 

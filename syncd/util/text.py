@@ -7,8 +7,6 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-import webencodings
-
 from syncd.errors import InvalidInput
 
 MAX_TEXT_FILE_BYTES = 16 * 2**20
@@ -79,6 +77,8 @@ def decode_text(
 
     The first of these decides: a BOM, `encoding`, an XML declaration, `shared`, SYNCD_ENCODING.
     """
+    import webencodings  # Every command prints text, and few decode any.
+
     own = encoding or declared_encoding(data)
     codec = named_codec(own or shared) or "utf-8"
     named = webencodings.Encoding(codec, codecs.lookup(codec))

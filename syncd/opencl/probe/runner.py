@@ -45,7 +45,7 @@ StartedProbes = dict[Driver, asyncio.Task[Probe]]
 
 class _Answer(Info):
     real_path: str = ""
-    devices: list[FoundDevice] = Field(default_factory=list)
+    devices: list[FoundDevice] = Field([])
     complaints: list[str]
     fault: Fault = Fault.OTHER
 
