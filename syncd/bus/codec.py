@@ -92,14 +92,29 @@ class Message(dbus_next.Message):
     def _marshall(self, negotiate_unix_fd: bool = True) -> bytes:
         """The inherited method would encode the body again."""
         values = vars(self) | {"unix_fds": len(self.unix_fds)}
+        start = [LITTLE_ENDIAN, self.message_type.value, self.flags.value, PROTOCOL_VERSION]
         fields = [
-            [code, Variant(kind, values[name])]
+            _encode_field(code, kind, values[name])
             for code, (name, kind) in _FIELDS.items()
             if values[name]
         ]
-        start = [LITTLE_ENDIAN, self.message_type.value, self.flags.value, PROTOCOL_VERSION]
-        header = encode_body(_HEADER_SIGNATURE, [*start, len(self.encoded), self.serial, fields])
-        return header + bytes(-len(header) % 8) + self.encoded
+        joined = _join_aligned(fields)
+        header = struct.pack("<4B3I", *start, len(self.encoded), self.serial, len(joined)) + joined
+        return _join_aligned([header, self.encoded])
+
+
+@lru_cache(maxsize=256)
+def _encode_field(code: int, kind: str, value: object) -> Encoded:
+    """Most messages have the same few paths, interfaces and members."""
+    return encode_body("yv", [code, Variant(kind, value)])
+
+
+def _join_aligned(parts: Iterable[bytes]) -> bytes:
+    """Structs, a dictionary's entries and a body each start at a multiple of 8 bytes."""
+    content = bytearray()
+    for part in parts:
+        content += bytes(-len(content) % 8) + part
+    return bytes(content)
 
 
 def frame_size(start: bytes | bytearray) -> tuple[int, int]:
@@ -138,9 +153,7 @@ def encode_body(signature: str, values: Sequence[object]) -> Encoded:
 
 def encode_dictionary(entries: Iterable[Encoded]) -> Encoded:
     """A body that is one dictionary. Each entry is a key and its value, encoded as a body."""
-    content = bytearray()
-    for entry in entries:
-        content += bytes(-len(content) % 8) + entry
+    content = _join_aligned(entries)
     return _within_limit(struct.pack("<I4x", len(content)) + content)
 
 

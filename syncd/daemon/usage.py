@@ -104,9 +104,10 @@ class UsageService:
         if device.kind == Kind.ACCELERATOR and _without_time(old) == _without_time(new):
             self._tree.update_silently(device.path, self.properties_of(device))
         else:
-            self._tree.update_soon(
-                device.path, lambda: self.properties_of(device), _SIGNAL_DELAY_SECONDS
-            )
+            # A new reading has nothing to wait for, and waiting would wake the daemon again.
+            is_new_reading = new.figures.time not in (None, old.figures.time)
+            delay = 0 if is_new_reading else _SIGNAL_DELAY_SECONDS
+            self._tree.update_soon(device.path, lambda: self.properties_of(device), delay)
 
 
 def _without_time(state: DeviceState) -> dict[str, object]:

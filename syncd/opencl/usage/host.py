@@ -5,6 +5,7 @@ Files are named from the root, as in `sys/class/kfd`.
 
 import time
 from collections.abc import Callable
+from io import FileIO
 from pathlib import Path
 from typing import Any
 
@@ -79,7 +80,8 @@ class Host:
 
     def _read(self, name: str, *keys: str) -> str | dict[str, object] | None:
         try:
-            lines = (self._root / name).read_text(errors="replace").split("\n")
+            with FileIO(f"{self._root}/{name}") as file:
+                lines = file.readall().decode(errors="replace").split("\n")
         except FileNotFoundError:
             return None
         except OSError as error:
