@@ -38,6 +38,8 @@ _EXIT_CODES = {
     "6": "Reserved by someone else, or timed out.",
     "7": "The device was lost midway.",
     "124": "`syncctl run` ended its command at the --time-limit.",
+    "126": "The command to run cannot be started.",
+    "127": "The command to run is not found.",
     "128 + N": "Ended by signal N: 130 for Ctrl-C, and 141 for a closed pipe.",
     "any": "`syncctl run`, `syncctl trace` and `syncd demo` pass on their command's code.",
 }

@@ -29,7 +29,7 @@ _FAULTS: dict[str, tuple[Callable[[str, str, str], Verdict], str]] = {
     Fault.HUNG: (
         problem,
         "See `sudo dmesg` for a GPU that needs a reset. If the driver is only slow,"
-        " raise timeout under [probe] in /etc/syncd/syncd.toml.",
+        " raise timeout under [probe] in /etc/syncd/syncd.toml, and --daemon-timeout here.",
     ),
     Fault.NO_DEVICES: (warning, f"If it should have some, load its kernel module, {_OR_REMOVE}"),
     Fault.REPEATED: (warning, "Remove one of the two files."),

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import partial
 from typing import Literal
 
 from pydantic import Field
@@ -23,7 +24,7 @@ GLOSSARY = {
         "daemon-hung": "The daemon does not answer. Its watchdog restarts it within 30 s.",
         "policy-refuses": "The bus's policy lacks syncd's rules.",
         "version-differs": "The daemon and the client differ, as after an upgrade.",
-        "name-taken": "SynCE's dccm owns org.synce.dccm.",
+        "name-taken": "SynCE's dccm owns org.synce.dccm, or the bus's policy keeps it from syncd.",
         "state-folder": "The history or other state is damaged, or cannot be saved.",
         "not-permitted": "You may not use handhelds, or reserve accelerators.",
     },
@@ -120,21 +121,16 @@ def fine(message: str, stage: Stage | None = None) -> Verdict:
     return Verdict(severity=Severity.OK, code="ok", message=message, stage=stage)
 
 
-def note(code: str, message: str, remedy: str) -> Verdict:
-    """Nothing is wrong, unless the user expected otherwise."""
-    return Verdict(severity=Severity.OK, code=code, message=message, remedy=remedy)
+def _verdict(
+    severity: Severity, code: str, message: str, remedy: str, stage: Stage | None = None
+) -> Verdict:
+    return Verdict(severity=severity, code=code, message=message, remedy=remedy, stage=stage)
 
 
-def warning(code: str, message: str, remedy: str, stage: Stage | None = None) -> Verdict:
-    return Verdict(
-        severity=Severity.WARNING, code=code, message=message, remedy=remedy, stage=stage
-    )
-
-
-def problem(code: str, message: str, remedy: str, stage: Stage | None = None) -> Verdict:
-    return Verdict(
-        severity=Severity.PROBLEM, code=code, message=message, remedy=remedy, stage=stage
-    )
+# Nothing is wrong, unless the user expected otherwise.
+note = partial(_verdict, Severity.OK)
+warning = partial(_verdict, Severity.WARNING)
+problem = partial(_verdict, Severity.PROBLEM)
 
 
 @dataclass

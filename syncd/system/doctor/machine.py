@@ -12,14 +12,13 @@ from syncd.system.installed_files import SERVICE_USER
 from syncd.system.usb import read_attribute
 
 _TOOL_SECONDS = 10
-_UNIT_PROPERTIES = "Id,LoadState,ActiveState,Result,StatusText"
+_UNIT_PROPERTIES = "Id,ActiveState,Result,StatusText"
 _INTERFACE_UP = 0x1
 
 
 @dataclass(frozen=True)
 class Unit:
     name: str
-    loaded: bool = False
     active: bool = False
     result: str = ""
     status: str = ""
@@ -78,7 +77,6 @@ def _parse_unit(block: str) -> Unit:
     values = dict(line.partition("=")[::2] for line in block.splitlines())
     return Unit(
         name=values.get("Id", ""),
-        loaded=values.get("LoadState") == "loaded",
         active=values.get("ActiveState") == "active",
         result=values.get("Result", ""),
         status=values.get("StatusText", ""),
