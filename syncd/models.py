@@ -235,6 +235,15 @@ class LinkStage(StrEnum):
     READY = "ready"
 
 
+class FailedDial(Info):
+    """A handshake that failed. Of its info packet, `heard_hex` has only zeros and small numbers."""
+
+    generation: Generation
+    cause: Text
+    heard_hex: str = Field(pattern="^([0-9a-f]{2})*$", max_length=2**14)
+    hung_up: bool
+
+
 class LinkInfo(Info):
     """A network path on which handhelds may connect, and the stage that the last one reached."""
 
@@ -247,6 +256,7 @@ class LinkInfo(Info):
     failed_port: U32 = Field(0, description="The first port on which listening failed, or 0.")
     failed_errno: U32 = Field(0, description="The errno with which it failed.")
     handshake_hex: Text = Field("", description="The last info packet, without its password key.")
+    failed_dial: FailedDial | None = Field(None, description="The last, until a handheld docks.")
     last_left_name: Text = Field("", description="The name of the last handheld that left.")
     last_left_time: U64 = Field(0, description="When it left, in Unix time; 0 if none has.")
 

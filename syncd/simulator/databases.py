@@ -1,16 +1,13 @@
 """The handheld's databases, the file that keeps them, the calls about them, and samples."""
 
-import json
 from collections import deque
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
-from syncd.errors import InvalidInput, SyncdError
 from syncd.simulator.handles import Handles
-from syncd.simulator.host_folders import fold
-from syncd.util.durable import check_version, write_atomically
-from syncd.util.text import read_text_file
+from syncd.simulator.host_folders import SavedPart, fold
 from syncd.wince.databases import (
     MAX_NAME_CHARS,
     MAX_SORT_ORDERS,
@@ -24,9 +21,6 @@ from syncd.wince.databases import (
 )
 from syncd.wince.rapi import calls, results
 from syncd.wince.win32 import CallFailed, Error, to_filetime
-
-FORMAT_VERSION = 1
-MAX_FILE_BYTES = 256 * 2**20
 
 _ADVANCES_ON_READ = 1
 _SETS_TYPE, _SETS_SORT_ORDERS = 2, 4
@@ -45,11 +39,10 @@ class StoredDatabase:
         return self.schema._replace(records=tuple(Record(*one) for one in self.records.items()))
 
 
-class Databases:
+class Databases(SavedPart):
     def __init__(self, file: Path) -> None:
-        self.file = file
+        super().__init__(file)
         self.stored: list[StoredDatabase] = []
-        self.unsaved = False
         self._last_oid = 0x2001000
 
     def new_oid(self) -> int:
@@ -67,29 +60,12 @@ class Databases:
         self.unsaved = True
         return self.stored[-1]
 
-    def load(self) -> None:
-        self.stored = []
-        if self.file.exists():
-            advice = "Remove the file to start with no databases."
-            try:
-                document = json.loads(read_text_file(self.file, MAX_FILE_BYTES, encoding="utf-8"))
-                check_version(self.file, document["version"], FORMAT_VERSION)
-                for database in document["databases"]:
-                    self.add(from_document(database))
-            except (SyncdError, ValueError) as error:
-                raise InvalidInput(f"{self.file}: {error}", advice) from error
-            except (KeyError, TypeError, RecursionError) as error:
-                raise InvalidInput(f"{self.file}: not a simulator's databases", advice) from error
-        self.unsaved = False
+    def _restore(self, document: Any) -> None:
+        for database in document["databases"]:
+            self.add(from_document(database))
 
-    def save(self) -> None:
-        """Write the file, if anything has changed."""
-        if self.unsaved:
-            databases = [to_document(one.whole) for one in self.stored]
-            document = {"version": FORMAT_VERSION, "databases": databases}
-            self.file.parent.mkdir(exist_ok=True)
-            write_atomically(self.file, json.dumps(document).encode())
-            self.unsaved = False
+    def _document(self) -> dict[str, Any]:
+        return {"databases": [to_document(one.whole) for one in self.stored]}
 
 
 @dataclass

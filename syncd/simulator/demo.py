@@ -7,7 +7,14 @@ import socket
 import tempfile
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Mapping
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager
+from contextlib import (
+    AsyncExitStack,
+    aclosing,
+    asynccontextmanager,
+    closing,
+    contextmanager,
+    suppress,
+)
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,7 +24,7 @@ from pydantic import ValidationError
 from syncd.bus.connection import SYSTEM_BUS_VARIABLE
 from syncd.client.client import Client
 from syncd.errors import InvalidInput, NoSuchDevice, ServiceUnavailable, TimedOut
-from syncd.models import AcceleratorInfo, DeviceInfo, Generation, HandheldInfo
+from syncd.models import AcceleratorInfo, DeviceInfo, FailedDial, Generation, HandheldInfo
 from syncd.opencl.usage.simulated import LISTEN_VARIABLE
 from syncd.simulator.accelerators import SOCKET_VARIABLE, AcceleratorSimulator
 from syncd.simulator.databases import sample_databases
@@ -34,6 +41,8 @@ HIDDEN_VARIABLES = ("SYNCCTL_BUS", "SYNCCTL_DEVICE", "SYNCCTL_RESERVED", "NOTIFY
 
 _HOST = "127.0.0.1"
 _START_SECONDS = 60
+# Longer than the daemon waits for a handshake.
+_DIAL_SECONDS = 20
 _NAMES = {Generation.MODERN: "Simulated_WM6", Generation.LEGACY: "Simulated_PPC2003"}
 
 Result = TypeVar("Result")
@@ -77,6 +86,16 @@ class Demo:
             on_failure.pop_all()
         self._handhelds[info.id] = handheld
         return info
+
+    async def redial(self, dial: FailedDial) -> None:
+        """Send a failed handshake again. The daemon hangs up on it, unless it has been mended."""
+        port = self._ports[f"{dial.generation}_port"]
+        reader, writer = await asyncio.open_connection(_HOST, port)
+        with closing(writer), suppress(OSError):
+            writer.write(bytes.fromhex(dial.heard_hex))
+            if dial.hung_up:
+                writer.write_eof()
+            await asyncio.wait_for(reader.read(), _DIAL_SECONDS)
 
     def handheld(self, device: DeviceInfo) -> SimulatedHandheld:
         if device.id not in self._handhelds:
@@ -133,6 +152,9 @@ async def replay_environment(
             demo.accelerators.replay(accelerator)
         for recorded in report.handhelds:
             await demo.add_handheld(partial(RecordedUnit, recorded, tell), **options_for(recorded))
+        for dial in report.failed_dials:
+            tell(f"Replaying a {dial.generation} handshake that failed: {dial.cause}.")
+        await asyncio.gather(*map(demo.redial, report.failed_dials))
         yield demo.environment
 
 

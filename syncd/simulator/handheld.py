@@ -12,14 +12,15 @@ from pydantic.alias_generators import to_snake
 
 from syncd.errors import InvalidInput, NotSupported, ProtocolError, SyncdError
 from syncd.models import Generation
-from syncd.simulator.databases import DatabaseCalls, Databases
+from syncd.simulator.databases import DatabaseCalls
 from syncd.simulator.docking import Docking, Lock
 from syncd.simulator.file_calls import FileCalls
 from syncd.simulator.handles import Handles
+from syncd.simulator.host_folders import SavedPart
 from syncd.simulator.machine import Machine, SystemCalls
 from syncd.simulator.network import Network
 from syncd.simulator.options import Quirk, SimulatorOptions
-from syncd.simulator.registry import Registry, RegistryCalls
+from syncd.simulator.registry import RegistryCalls
 from syncd.wince import handshake
 from syncd.wince.rapi import codec
 from syncd.wince.rapi.calls import Call
@@ -255,7 +256,7 @@ class SimulatedHandheld:
         if Quirk.UNFLUSHED_REGISTRY not in self.options.quirks:
             self._save(self.machine.registry)
 
-    def _save(self, part: Registry | Databases) -> None:
+    def _save(self, part: SavedPart) -> None:
         try:
             part.save()
         except OSError as error:

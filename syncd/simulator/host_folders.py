@@ -1,11 +1,24 @@
-"""What is tracked about host folders: the letter case of their names, and their free space."""
+"""What the simulator keeps in host folders, and tracks about their names and free space."""
 
+import json
 import os
 import shutil
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from syncd.errors import InvalidInput
+from syncd.util.documents import describe_invalid
+from syncd.util.durable import NewerFormat, check_version, write_atomically
+from syncd.util.text import read_text_file
+
+FORMAT_VERSION = 1
+MAX_FILE_BYTES = 256 * 2**20
 
 # Smaller folders are not cached, so an edit from the host is always seen at once.
 _MIN_NAMES_TO_CACHE = 64
@@ -20,6 +33,46 @@ def fold(name: str) -> str:
     if name.isascii():
         return name.upper()
     return "".join(letter.upper() if letter.isascii() else letter.lower()[0] for letter in name)
+
+
+class SavedPart(ABC):
+    """A part of the handheld's memory that a JSON file keeps between runs."""
+
+    def __init__(self, file: Path) -> None:
+        self.file = file
+        self.unsaved = False
+
+    @abstractmethod
+    def _restore(self, document: Any) -> None: ...
+
+    @abstractmethod
+    def _document(self) -> dict[str, Any]: ...
+
+    def load(self) -> None:
+        part = type(self).__name__.lower()
+        advice = f"Remove the file to start without its {part}."
+        try:
+            document = json.loads(read_text_file(self.file, MAX_FILE_BYTES, encoding="utf-8"))
+            check_version(self.file, document["version"], FORMAT_VERSION)
+            self._restore(document)
+        except NewerFormat as error:
+            raise InvalidInput(error.message, error.advice) from error
+        except ValidationError as error:
+            raise InvalidInput(f"{self.file}: {describe_invalid(error)}", advice) from error
+        except (InvalidInput, ValueError) as error:
+            raise InvalidInput(f"{self.file}: {error}", advice) from error
+        except (KeyError, TypeError, RecursionError) as error:
+            raise InvalidInput(f"{self.file}: not a simulator's {part}", advice) from error
+        self.unsaved = False
+
+    def save(self) -> None:
+        """Write the file, if anything has changed."""
+        if self.unsaved:
+            self.file.parent.mkdir(exist_ok=True)
+            data = json.dumps({"version": FORMAT_VERSION, **self._document()}).encode()
+            # Waiting for the disk would delay the replies of every simulator in this process.
+            write_atomically(self.file, data, flush=False)
+            self.unsaved = False
 
 
 @dataclass

@@ -58,7 +58,9 @@ class Machine:
 
     def boot(self) -> None:
         self.store.prepare()
-        self.databases.load()
+        self.databases.stored.clear()
+        if self.databases.file.exists():
+            self.databases.load()
         self.registry.clear()
         if self.registry.file.exists():
             self.registry.load()
@@ -67,7 +69,7 @@ class Machine:
                 self.registry.create(key)
             self.registry.set_value(r"HKLM\Ident", "Name", RegistryValue.of(self.options.name))
         self.registry.create(self.programs.list_key)
-        self.registry.mark_saved()
+        self.registry.unsaved = self.databases.unsaved = False
 
     def lose_power(self) -> Path:
         """Erase the memory, as a flat battery does. Return the host folder that keeps a copy."""

@@ -1,28 +1,20 @@
 """The handheld's registry, the file that keeps it between runs, and the calls about it."""
 
-import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict
 
-from syncd.errors import InvalidInput
 from syncd.models import U32
 from syncd.simulator.handles import Handles
-from syncd.simulator.host_folders import fold
+from syncd.simulator.host_folders import SavedPart, fold
 from syncd.simulator.options import Quirk, SimulatorOptions
-from syncd.util.documents import describe_invalid
-from syncd.util.durable import NewerFormat, check_version, write_atomically
-from syncd.util.text import read_text_file
 from syncd.wince.rapi import calls, results
 from syncd.wince.registry_values import KeyPath, RegistryValue, Root, check_name
 from syncd.wince.win32 import CallFailed, Error
-
-FORMAT_VERSION = 1
-MAX_FILE_BYTES = 256 * 2**20
 
 _PROTECTED = [
     KeyPath(Root.HKEY_LOCAL_MACHINE, (name,))
@@ -61,11 +53,9 @@ class _Saved(BaseModel):
     keys: dict[str, dict[str, tuple[U32, str]]]
 
 
-class Registry:
+class Registry(SavedPart):
     def __init__(self, file: Path) -> None:
-        self.file = file
-        self._roots: dict[Root, Key] = {}
-        self._unsaved = False
+        super().__init__(file)
         self.clear()
 
     def clear(self) -> None:
@@ -84,13 +74,13 @@ class Registry:
         for name in path.parts:
             if fold(name) not in key.subkeys:
                 key.subkeys[fold(name)] = Key(key.path.child(name))
-                self._unsaved = True
+                self.unsaved = True
             key = key.subkeys[fold(name)]
         return key
 
     def remove(self, key: Key) -> None:
         del self.create(key.path.parent).subkeys[fold(key.path.parts[-1])]
-        self._unsaved = True
+        self.unsaved = True
 
     def value(self, path: KeyPath | str, name: str) -> RegistryValue | None:
         key = self.find(path)
@@ -100,48 +90,26 @@ class Registry:
         values = self.create(path).values
         spelling, _ = values.get(fold(name), (name, value))
         values[fold(name)] = (spelling, value)
-        self._unsaved = True
+        self.unsaved = True
 
     def remove_value(self, key: Key, name: str) -> None:
         del key.values[fold(name)]
-        self._unsaved = True
+        self.unsaved = True
 
-    def mark_saved(self) -> None:
-        self._unsaved = False
+    def _restore(self, document: Any) -> None:
+        for path, values in _Saved.model_validate(document).keys.items():
+            self.create(path)
+            for name, (type, digits) in values.items():
+                self.set_value(path, name, RegistryValue(type, bytes.fromhex(digits)))
 
-    def load(self) -> None:
-        advice = "Remove the file to start with a fresh registry."
-        try:
-            document = json.loads(read_text_file(self.file, MAX_FILE_BYTES, encoding="utf-8"))
-            check_version(self.file, document["version"], FORMAT_VERSION)
-            for path, values in _Saved.model_validate(document).keys.items():
-                self.create(path)
-                for name, (type, digits) in values.items():
-                    self.set_value(path, name, RegistryValue(type, bytes.fromhex(digits)))
-        except NewerFormat as error:
-            raise InvalidInput(error.message, error.advice) from error
-        except ValidationError as error:
-            raise InvalidInput(f"{self.file}: {describe_invalid(error)}", advice) from error
-        except (InvalidInput, ValueError) as error:
-            raise InvalidInput(f"{self.file}: {error}", advice) from error
-        except (KeyError, TypeError, RecursionError) as error:
-            raise InvalidInput(f"{self.file}: not a simulator's registry", advice) from error
-
-    def save(self) -> None:
-        """Write the file, if anything has changed."""
-        if not self._unsaved:
-            return
+    def _document(self) -> dict[str, Any]:
         keys = {
             str(key.path): {name: (value.type, value.data.hex()) for name, value in values}
             for root in self._roots.values()
             for key in root.walk()
             if (values := key.values.values()) or key is not root
         }
-        self.file.parent.mkdir(exist_ok=True)
-        data = json.dumps({"version": FORMAT_VERSION, "keys": keys}).encode()
-        # Waiting for the disk would delay the replies of every simulator in this process.
-        write_atomically(self.file, data, flush=False)
-        self.mark_saved()
+        return {"keys": keys}
 
 
 @dataclass

@@ -13,7 +13,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from syncd.errors import InvalidInput, LimitExceeded, ProtocolError, SyncdError
-from syncd.models import U32, Generation, Problem, State, Text
+from syncd.models import U32, FailedDial, Generation, Problem, State, Text
 from syncd.opencl.usage.recording import RecordedAccelerator
 from syncd.opencl.usage.simulated import MAX_SIMULATED
 from syncd.system.doctor.findings import Finding
@@ -27,6 +27,7 @@ MAX_DOCUMENT_BYTES = 32 * 2**20
 # Each value costs the parser far more memory than its text does.
 MAX_VALUES = 2_000_000
 MAX_HANDHELDS = 256
+MAX_FAILED_DIALS = 16
 MAX_EXCHANGES = 100_000
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OverflowError, RuntimeError, ValueError)
@@ -86,6 +87,7 @@ class Report(Versioned):
     versions: dict[Text, Text] = Field(max_length=256)
     findings: list[Finding] = Field([], max_length=4096, fail_fast=True)
     problems: list[Problem] = Field([], max_length=4096, fail_fast=True)
+    failed_dials: list[FailedDial] = Field([], max_length=MAX_FAILED_DIALS, fail_fast=True)
     accelerators: list[RecordedAccelerator] = Field([], max_length=MAX_SIMULATED, fail_fast=True)
     handhelds: list[RecordedHandheld] = Field([], max_length=MAX_HANDHELDS, fail_fast=True)
 

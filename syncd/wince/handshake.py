@@ -1,5 +1,6 @@
 """The words and packets with which a handheld introduces itself, in both generations."""
 
+import re
 import struct
 from dataclasses import dataclass
 from enum import IntEnum
@@ -126,6 +127,12 @@ def disguise_legacy_info(body: bytes, other: Identity) -> bytes:
     offsets = (name_at and len(body) + 2, platform_at, model_at)
     struct.pack_into("<5I", kept, _LEGACY_HEADER.size - 20, *other.partner_ids, *offsets)
     return bytes(kept) + name
+
+
+def outline(body: bytes) -> bytes:
+    """A packet of unknown layout with its zeros and small numbers, and `x` for all other bytes."""
+    last_letter_of_a_text, no_small_number = rb"(?<=[^\0]\0)[^\0-\x1f]", rb"[^\0](?!\0\0\0)"
+    return re.sub(b"%b|%b" % (last_letter_of_a_text, no_small_number), b"x", body)
 
 
 def has_zero_text_offset(legacy_body: bytes) -> bool:

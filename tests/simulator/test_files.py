@@ -116,7 +116,7 @@ async def test_an_open_file_is_shared_only_as_its_opener_allows(direct, generati
             calls.MoveFile(r"\Temp", r"\Moved"),
         ):
             assert await refusal(handheld, call) == Error.SHARING_VIOLATION
-        assert await refusal(handheld, calls.ReadFile(handle, 1)) == Error.INVALID_HANDLE
+        assert await refusal(handheld, calls.ReadFile(int(handle), 1)) == Error.INVALID_HANDLE
         assert await refusal(other, calls.WriteFile(handle, b"b")) == Error.ACCESS_DENIED
         assert await handheld.files.read_bytes(r"\Temp\a") == b"a"
 

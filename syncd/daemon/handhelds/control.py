@@ -74,8 +74,11 @@ class Control(ABC):
         return self._key != 0
 
     @abstractmethod
-    async def introduce(self, first_word: int) -> None:
-        """Run the handshake until the handheld has sent its identity."""
+    async def introduce(self, first_word: int, heard: bytearray) -> None:
+        """Run the handshake until the handheld has sent its identity.
+
+        `heard` gets what it sends after `first_word`, with only an outline of its info packet.
+        """
 
     @abstractmethod
     async def attend(self) -> None:
@@ -146,10 +149,18 @@ class Control(ABC):
         if self._socket.send(data) < len(data):
             raise BlockingIOError
 
-    async def _read_info(self, length: int) -> bytes:
+    async def _hear_word(self, heard: bytearray) -> int:
+        heard += words(word := await sockets.read_number(self._socket))
+        return word
+
+    async def _read_info(self, length: int, heard: bytearray) -> bytes:
         if length > MAX_INFO_BYTES:
             raise ProtocolError(f"its info packet is {length} bytes; the limit is {MAX_INFO_BYTES}")
-        return await sockets.read_exactly(self._socket, length)
+        body = bytearray()
+        try:
+            return await sockets.read_exactly(self._socket, length, body)
+        finally:
+            heard += handshake.outline(bytes(body))
 
     async def _next_word(self) -> int:
         """Read the next 32-bit word, first handling any 16-bit answer to a password."""
@@ -275,13 +286,13 @@ class ModernControl(Control):
         self._requests = requests
         self._requester = Requester(link, address, self._send)
 
-    async def introduce(self, first_word: int) -> None:
+    async def introduce(self, first_word: int, heard: bytearray) -> None:
         word = first_word
         while word != Word.INFO:
             if not self._answer_greeting(word):
                 raise ProtocolError(f"it sent {word:#x} where a greeting belongs")
-            word = await sockets.read_number(self._socket)
-        body = await self._read_info(await sockets.read_number(self._socket))
+            word = await self._hear_word(heard)
+        body = await self._read_info(await self._hear_word(heard), heard)
         self.identity = handshake.parse_modern_info(body)
         self.link.handshake = handshake.without_password_key(body)
         self._key = self.identity.password_key
@@ -327,11 +338,11 @@ class LegacyControl(Control):
     def _offering_password(self) -> asyncio.Lock:
         return asyncio.Lock()
 
-    async def introduce(self, first_word: int) -> None:
+    async def introduce(self, first_word: int, heard: bytearray) -> None:
         self._key = first_word
-        while not (length := await sockets.read_number(self._socket)):
+        while not (length := await self._hear_word(heard)):
             self._ignore(length)
-        body = await self._read_info(length)
+        body = await self._read_info(length, heard)
         self.link.handshake = body
         self.identity = handshake.parse_legacy_info(body)
         if self._key:

@@ -21,7 +21,8 @@ from syncd.daemon.handhelds.control import (
 from syncd.daemon.handhelds.links import Link
 from syncd.daemon.registry import HANDHELD_ID_PREFIX, Registry
 from syncd.errors import LimitExceeded, NoSuchDevice, SyncdError, TimedOut
-from syncd.models import Generation, HandheldInfo
+from syncd.models import FailedDial, Generation, HandheldInfo
+from syncd.wince.handshake import outline, words
 
 MAX_HALF_OPEN = 1024
 MAX_HANDHELDS = 2048
@@ -52,6 +53,7 @@ class _Dial:
     link: Link
     address: str
     id: str = ""
+    heard: bytearray = field(default_factory=bytearray)
     task: "asyncio.Task[None]" = field(init=False)
     control: Control = field(init=False)
 
@@ -118,6 +120,13 @@ class Docks:
             log.log(logging.DEBUG if repeated else logging.INFO, "%s: %s", dial.link.name, failure)
             if not dial.id or isinstance(error, SyncdError):
                 dial.link.dial_error = failure
+            if not dial.id:
+                dial.link.failed_dial = FailedDial(
+                    generation=generation,
+                    cause=cause,
+                    heard_hex=dial.heard.hex(),
+                    hung_up=not isinstance(error, SyncdError),
+                )
         finally:
             self._forget(dial)
             dial.link.publish()
@@ -132,13 +141,15 @@ class Docks:
         try:
             async with asyncio.timeout(seconds):
                 word = await sockets.read_number(sock)
+                # The first word may be a password key, or a session's secret id.
+                dial.heard += outline(words(word))
                 if generation is Generation.LEGACY:
                     dial.control = LegacyControl(sock, link, address, self._config)
                 elif self._requests.deliver(link, address, word, sock):
                     return False
                 else:
                     dial.control = ModernControl(sock, link, address, self._config, self._requests)
-                await dial.control.introduce(word)
+                await dial.control.introduce(word, dial.heard)
         except TimeoutError:
             raise TimedOut(f"it did not finish its handshake within {seconds:g} s") from None
         return True
@@ -160,7 +171,7 @@ class Docks:
         control.on_state_change = partial(self._note_state, dial)
         self._registry.add(describe(control, device_id), attachment=attachment)
         log.debug("its info packet: %s", link.handshake.hex())
-        link.dial_error = ""
+        link.dial_error, link.failed_dial = "", None
         self._note_state(dial)
 
     def _note_state(self, dial: _Dial) -> None:

@@ -16,7 +16,7 @@ from syncd.daemon.handhelds import sockets
 from syncd.daemon.registry import Status
 from syncd.daemon.runtime import load_record, save_record
 from syncd.errors import InvalidInput, LimitExceeded, SyncdError
-from syncd.models import Generation, LinkInfo, LinkStage, Problem, State
+from syncd.models import FailedDial, Generation, LinkInfo, LinkStage, Problem, State
 from syncd.util.durable import Versioned
 from syncd.wince.handshake import WAKE_UP
 
@@ -44,6 +44,7 @@ class Link:
     # The errno of each port on which listening failed.
     failed_ports: dict[int, int] = field(default_factory=dict)
     dial_error: str = ""
+    failed_dial: FailedDial | None = None
     handshake: bytes = b""
     dialled: bool = False
     removed: bool = False
@@ -94,6 +95,7 @@ class Link:
                 failed_port=failed_port,
                 failed_errno=self.failed_ports.get(failed_port, 0),
                 handshake_hex=self.handshake.hex(),
+                failed_dial=self.failed_dial,
                 last_left_name=self.last_left_name,
                 last_left_time=self.last_left_time,
             )

@@ -57,16 +57,19 @@ def has_unacknowledged_data(sock: socket.socket) -> bool:
     return any(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)))
 
 
-async def read_exactly(sock: socket.socket, size: int) -> bytes:
-    """Read without buffering, since the socket may be handed on. Raises EOFError at EOF."""
-    data = b""
+async def read_exactly(sock: socket.socket, size: int, into: bytearray | None = None) -> bytes:
+    """Read without buffering, since the socket may be handed on. Raises EOFError at EOF.
+
+    An empty `into` keeps what had come, if the rest never does.
+    """
+    data = bytearray() if into is None else into
     while len(data) < size:
         # sock_recv does not yield while there is data, so a flood would hold up everyone else.
         await asyncio.sleep(0)
         if not (part := await asyncio.get_running_loop().sock_recv(sock, size - len(data))):
             raise EOFError
         data += part
-    return data
+    return bytes(data)
 
 
 async def read_number(sock: socket.socket, size: int = 4) -> int:

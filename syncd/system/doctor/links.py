@@ -87,7 +87,7 @@ async def _judge(
         return fine(f"ready: {names}", Stage.UNLOCKED)
     if link.stage is LinkStage.DIALLED:
         message = f"the handshake failed: {link.error}" if link.error else "it has said nothing yet"
-        remedy = "Soft-reset it and dock it again. If it lasts, report `syncctl doctor --json`."
+        remedy = "Soft-reset it and dock it again. If it lasts, send us `syncctl report r.zip`."
         return problem("no-handshake", message, remedy, Stage.DIALLED_IN)
     if link.error or link.last_left_time:
         return _left(link, plugged_in=docked)

@@ -18,7 +18,7 @@ from syncd.models import AcceleratorInfo, Generation, HandheldInfo, Problem
 from syncd.simulator.options import Quirk
 from syncd.simulator.pseudonyms import Pseudonyms
 from syncd.simulator.recording import Recorder, is_same_unit
-from syncd.simulator.reports import RecordedHandheld
+from syncd.simulator.reports import MAX_FAILED_DIALS, RecordedHandheld
 from syncd.system.doctor.examination import examine
 from syncd.system.doctor.findings import Finding
 from syncd.system.doctor.machine import Machine
@@ -30,8 +30,8 @@ REDOCK_SECONDS = 30
 _PAUSE_SECONDS = 0.25
 _ALSO_HOLDS = (
     "It also holds each accelerator's properties and readings, with PCI addresses and process ids,"
-    " and the codes of the doctor's findings and the daemon's problems, with the drivers, devices"
-    " and system errors that they name."
+    " the numbers in any failed handshake, and the codes of the doctor's findings and the daemon's"
+    " problems, with the drivers, devices and system errors that they name."
 )
 _LEFTOVER_ADVICE = "Dock it and run this again, or remove them on the handheld."
 
@@ -72,6 +72,8 @@ async def report(
     examined = await examine(target.bus, target.timeout, Machine())
     parts["findings"] = [_public(each, pseudonyms) for each in examined.findings]
     parts["problems"] = [_public(each, pseudonyms) for each in problems]
+    failed_dials = [link.failed_dial for link in examined.links if link.failed_dial]
+    parts["failed_dials"] = failed_dials[:MAX_FAILED_DIALS]
     recorder.versions |= {
         "daemon": examined.daemon_version or "",
         "kernel": pseudonyms.in_name(examined.kernel),

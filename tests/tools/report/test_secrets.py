@@ -1,9 +1,11 @@
 """Secrets are planted, and searched for in every encoding."""
 
+import asyncio
 import itertools
 import socket
 import time
 import zipfile
+from contextlib import closing
 from dataclasses import replace
 from uuid import UUID
 
@@ -16,6 +18,7 @@ from syncd.simulator.redaction import kept_arguments, kept_reply, read_reply
 from syncd.simulator.reports import read_report
 from syncd.wince import handshake
 from syncd.wince.databases import Database, Property, Record, ValueType
+from syncd.wince.handshake import words
 from syncd.wince.rapi import calls, codec
 from syncd.wince.rapi.results import FindData
 from syncd.wince.win32 import Find
@@ -80,7 +83,7 @@ def test_an_odd_reply_carries_nothing_out_and_ends_in_the_same_way(encoding):
 def test_a_call_that_is_not_listed_keeps_nothing(monkeypatch):
     monkeypatch.delitem(redaction._RESULTS, calls.GetSpecialFolderPath)
     monkeypatch.delitem(redaction._RESULTS, calls.DeleteFile)
-    body = handshake.words(0, len(SECRET)) + SECRET.encode("utf-16-le")
+    body = words(0, len(SECRET)) + SECRET.encode("utf-16-le")
     outcome, kept = kept_reply(
         Generation.MODERN, calls.GetSpecialFolderPath(1), body, str, is_own=False
     )
@@ -123,6 +126,41 @@ def test_a_message_loses_what_is_private(message, private, monkeypatch):
     monkeypatch.setattr(socket, "gethostname", lambda: "wardrobe.example")
     pseudonyms = Pseudonyms()
     assert private not in pseudonyms.in_message(message) == pseudonyms.in_message(message)
+
+
+OWNED = handshake.Identity("Quentin_Blake", "PocketPC", "X51", 5, 1, 195, 2577, (0x51525354,))
+MODERN_INFO = handshake.encode_modern_info(
+    replace(OWNED, guid=UUID(bytes=b"serial-number-77"), password_key=0x61626364)
+)
+LEGACY_INFO = handshake.encode_legacy_info(OWNED)
+
+
+@pytest.mark.parametrize(
+    ("kind", "sent", "cause"),
+    [
+        ("modern", words(0, 4, len(MODERN_INFO) - 1) + MODERN_INFO[:-1], "is cut short"),
+        ("modern", words(0, 4, len(MODERN_INFO) + 9) + MODERN_INFO, "it hung up"),
+        ("modern", words(0, 11), "0xb where a greeting belongs"),
+        ("modern", words(0x4321), "neither a greeting nor a session"),
+        ("legacy", words(0x61626364, 56) + LEGACY_INFO[:56], "points at text outside itself"),
+    ],
+    ids=["short", "unfinished", "odd word", "odd start", "legacy"],
+)
+async def test_a_failed_handshake_is_replayed(
+    kind, sent, cause, daemon, syncctl, replayed, tmp_path
+):
+    reader, writer = await asyncio.open_connection(
+        "127.0.0.1", getattr(daemon.link, f"{kind}_port")
+    )
+    with closing(writer):
+        writer.write(sent)
+        writer.write_eof()
+        await reader.read()
+    await syncctl("report", file := tmp_path / "r.zip")
+    (dial,) = read_report(file).failed_dials
+    assert cause in dial.cause and len(dial.heard_hex) == 2 * len(sent)
+    assert leaked(file, ["Quentin", b"serial-num", b"dcba", b"TSRQ"]) == []
+    assert cause in (await replayed(file, "doctor"))[0].out
 
 
 def test_a_message_keeps_what_a_maintainer_needs():
