@@ -65,3 +65,22 @@ async def test_importing_the_commands_changes_nothing_in_the_process():
 def test_the_heart_and_sharing_come_first():
     first, second, *_ = describe(COMMANDS["syncctl"]).sections.values()
     assert [first[0][0], first[1][0], second[0][0]] == ["list", "info", "run"]
+
+
+@pytest.mark.parametrize(
+    ("words", "question", "answer"),
+    [
+        ("--help", "'syncd.models' in sys.modules", "False"),
+        ("doctor --help", "'syncd.cli.manual' in sys.modules", "False"),
+        ("list --json --csv", "gc.isenabled()", "True"),
+    ],
+)
+async def test_a_command_loads_only_what_it_needs_and_then_collects_garbage(
+    words, question, answer
+):
+    script = (
+        f"import atexit, gc, sys; atexit.register(lambda: print({question}))\n"
+        "from syncd.cli.syncctl import main; main()"
+    )
+    ran = await run(sys.executable, "-c", script, *words.split(), check=False)
+    assert ran.out.splitlines()[-1] == answer
