@@ -22,6 +22,7 @@ _NUMBERS = {
     *("handle", "key", "index", "oid", "type", "flags", "folder", "refresh", "size", "capacity"),
     *("access", "share", "disposition", "attributes", "distance", "method", "written", "filetime"),
 }
+_WORD = re.compile(rb"[^\0].{0,3}", re.DOTALL)
 _XML_TAG = re.compile("(wap-provisioningdoc|(no)?(characteristic|parm)(-query)?)(-error)?")
 # The markers of sync and batch hold only counts and random ids, and a replay needs them.
 _MARKER = re.compile(rb'\{"version":\d(,"[a-z_]+":("[0-9a-f]+"|\d+|\{[0-9a-f":,]*\}))*\}\s*')
@@ -123,7 +124,7 @@ def read_reply(generation: Generation, call: calls.Call[Any], body: bytes) -> tu
 def kept_reply(
     generation: Generation, call: calls.Call[Any], body: bytes, rename: Rename, *, is_own: bool
 ) -> tuple[str, bytes]:
-    """The outcome, and a body that gives the same one. `is_own` means a file of syncd's is open."""
+    """An outcome, and a body that gives it. `is_own` means that a file of syncd's is open."""
     outcome, result = read_reply(generation, call, body)
     keep, rebuilt = _RESULTS.get(type(call)), None
     if isinstance(result, CallFailed):
@@ -141,7 +142,17 @@ def kept_reply(
 
     if rebuilt is not None and has_same_outcome(rebuilt := rebuilt.ljust(len(body), b"\0")):
         return outcome, rebuilt
-    return outcome, _skeleton(body, has_same_outcome)
+    kept = _skeleton(body, has_same_outcome)
+    if keep in (_contents, _value, _record):
+        # What was taken for a length, and is too large for one, may be the start of the contents.
+        longest = call.size if isinstance(call, calls.ReadFile) else len(body)
+        kept = _WORD.sub(lambda word: _at_most(word[0], longest), kept)
+        outcome = read_reply(generation, call, kept)[0]
+    return outcome, kept
+
+
+def _at_most(word: bytes, longest: int) -> bytes:
+    return word if int.from_bytes(word, "little") <= longest else b"\xff" * len(word)
 
 
 def _skeleton(body: bytes, has_same_outcome: Callable[[bytes], bool]) -> bytes:

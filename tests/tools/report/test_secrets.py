@@ -80,6 +80,19 @@ def test_an_odd_reply_carries_nothing_out_and_ends_in_the_same_way(encoding):
             assert not any(secret[at : at + 8] in kept for at in range(len(secret) - 7)), call
 
 
+@pytest.mark.parametrize(
+    ("call", "body"),
+    [
+        (calls.RegQueryValueEx(1, "PIN", 65536), words(0, 0, 4, 7391)),
+        (calls.ReadFile(1, 8192), words(0, 1, 73917391) + b"and so on"),
+    ],
+)
+def test_contents_that_are_taken_for_a_length_are_not_kept(call, body):
+    outcome, kept = kept_reply(Generation.MODERN, call, body, str, is_own=False)
+    assert outcome.startswith("malformed: 4,294,967,295 bytes were due")
+    assert set(kept) <= {0, 1, 255}
+
+
 def test_a_call_that_is_not_listed_keeps_nothing(monkeypatch):
     monkeypatch.delitem(redaction._RESULTS, calls.GetSpecialFolderPath)
     monkeypatch.delitem(redaction._RESULTS, calls.DeleteFile)
