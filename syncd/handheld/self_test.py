@@ -51,7 +51,8 @@ _QUERY = (
     f'<characteristic type="{KEY}"><parm-query name="value"/></characteristic>'
     "</characteristic></wap-provisioningdoc>"
 )
-_UNUSED_CALLS = "GetFileTime SetEndOfFile FindFirstDatabase FindNextDatabase OidGetInfo"
+# The simulator answers these for synce-database, and syncd never makes them.
+_UNUSED_CALLS = (calls.FindFirstDatabase, calls.FindNextDatabase, calls.OidGetInfo)
 _ENDS_OF_LISTS = (Error.NO_MORE_FILES, Error.NO_MORE_ITEMS)
 
 Result = TypeVar("Result")
@@ -92,7 +93,7 @@ class SelfTest:
                 # A drop or Ctrl-C can also come during the first try.
                 await self._clean_up()
         for call in codec.layouts(self._session.generation):
-            if call.__name__ not in _UNUSED_CALLS.split():
+            if call not in _UNUSED_CALLS:
                 self.checks.setdefault(call.__name__, NOT_TRIED)
 
     async def _create(self, name: str, call: calls.Call[Result]) -> Any:

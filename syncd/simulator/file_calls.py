@@ -1,8 +1,7 @@
 """The handheld's answers to calls about files. Each method is named after its call."""
 
-import os
 from collections import deque
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from syncd.simulator.file_system import OpenFile
 from syncd.simulator.handles import Handles
@@ -59,18 +58,9 @@ class FileCalls:
         high, low = divmod(self._file(call.handle).seek(distance, call.method), 2**32)
         return results.LongWord(low, high)
 
-    def set_end_of_file(self, call: calls.SetEndOfFile) -> None:
-        self._file(call.handle).end_here()
-
     def get_file_size(self, call: calls.GetFileSize) -> results.LongWord:
         high, low = divmod(self._file(call.handle).size, 2**32)
         return results.LongWord(low, high if call.want_high else None)
-
-    def get_file_time(self, call: calls.GetFileTime) -> results.FileTimes:
-        file = self._file(call.handle)
-        status = None if file.place.built_in else os.fstat(file.stream.fileno())
-        entry = self.machine.store.describe(replace(file.place, status=status))
-        return results.FileTimes(entry.created, entry.accessed, entry.written)
 
     def set_file_time(self, call: calls.SetFileTime) -> None:
         file = self._file(call.handle)

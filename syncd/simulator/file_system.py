@@ -65,15 +65,6 @@ class OpenFile:
             raise CallFailed(Error.INVALID_PARAMETER)
         return self.stream.seek(position)
 
-    def end_here(self) -> None:
-        self._require(Access.WRITE)
-        size, position = self.size, self.stream.tell()
-        if self._largest_size(size, position) < position:
-            raise CallFailed(Error.DISK_FULL)
-        self.stream.truncate()
-        self.volume.account(position - size)
-        self.touch()
-
     def set_time(self, unix_time: float) -> None:
         self._require(Access.WRITE)
         os.utime(self.stream.fileno(), (unix_time, unix_time))

@@ -75,7 +75,7 @@ def _document(reply: results.ConfigReply, _: Rename) -> results.ConfigReply:
 
 
 _ANSWERED_WITH_NUMBERS = """
-    CreateFile WriteFile CloseHandle SetFilePointer SetEndOfFile GetFileSize GetFileTime SetFileTime
+    CreateFile WriteFile CloseHandle SetFilePointer GetFileSize SetFileTime
     GetFileAttributes SetFileAttributes CreateDirectory RemoveDirectory DeleteFile MoveFile CopyFile
     FindClose CreateProcess GetSystemInfo GetSystemPowerStatusEx GetStoreInformation SyncTimeToPc
     GetDiskFreeSpaceEx GetSystemMemoryDivision RegOpenKeyEx RegCreateKeyEx RegCloseKey RegDeleteKey

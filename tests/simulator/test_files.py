@@ -151,16 +151,16 @@ async def test_listings_show_sizes_stamps_and_attributes(direct, generation):
     assert "coredll.dll" not in await listing(handheld, r"\Windows\*", ALL_FIELDS | 0x8000)
 
 
-async def test_seeking_and_cutting_a_file(direct, generation):
+async def test_seeking_in_a_file(direct, generation):
     unit, handheld = await direct(generation)
     call = handheld.session.call
     handle = await call(writing(r"\Temp\a"))
     await call(calls.WriteFile(handle, b"0123456789"))
     assert (await call(calls.SetFilePointer(handle, -4, os.SEEK_END))).low == 6
-    await call(calls.SetEndOfFile(handle))
-    assert await call(calls.GetFileSize(handle)) == (6, 0)
-    assert await refusal(handheld, calls.SetFilePointer(handle, -7, 1)) == Error.INVALID_PARAMETER
-    assert unit.read("/Temp/a") == b"012345"
+    await call(calls.WriteFile(handle, b"ab"))
+    assert await call(calls.GetFileSize(handle)) == (10, 0)
+    assert await refusal(handheld, calls.SetFilePointer(handle, -9, 1)) == Error.INVALID_PARAMETER
+    assert unit.read("/Temp/a") == b"012345ab89"
 
 
 async def test_policy_protects_system_files_and_keys(direct):

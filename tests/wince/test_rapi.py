@@ -91,7 +91,6 @@ STATED_RESULTS = {
     calls.WriteFile: lambda stated: stated["written"],
     calls.SetFilePointer: lambda stated: (stated["return"], stated.get("high")),
     calls.GetFileSize: lambda stated: (stated["return"], stated.get("high")),
-    calls.GetFileTime: lambda stated: tuple(stated["times"]),
     calls.GetSpecialFolderPath: lambda stated: stated["path"],
     calls.FindFirstFile: lambda stated: (stated["return"], find_data(stated["entry"])),
     calls.FindNextFile: lambda stated: find_data(stated["entry"]),
@@ -138,8 +137,6 @@ def test_every_layout_has_a_recorded_exchange():
     # SynCE cannot parse the reply to the first, and lacks the next two, which are tested below.
     # The last was not recorded; test_databases.py compares it with SynCE's structure.
     assert known - witnessed == {
-        (MODERN, calls.SetEndOfFile),
-        (LEGACY, calls.GetFileTime),
         (LEGACY, calls.SetFileTime),
         (LEGACY, calls.SetDatabaseInfo),
     }
@@ -208,12 +205,9 @@ def test_any_name_survives_a_listing(generation, name):
 
 
 def test_legacy_file_times_are_laid_out_as_classicsync_sends_them():
-    room, time = words(1, 8, 0), words(1, 8, 1, 0x55667788, 0x11223344)
-    getting, setting = calls.GetFileTime(7), calls.SetFileTime(7, written=0x1122334455667788)
-    assert codec.encode_request(LEGACY, getting) == words(44, 0x39, 7) + 3 * room
+    time = words(1, 8, 1, 0x55667788, 0x11223344)
+    setting = calls.SetFileTime(7, written=0x1122334455667788)
     assert codec.encode_request(LEGACY, setting) == words(36, 0x3A, 7, 0, 0) + time
-    reply = words(0, 0, 1) + words(0) + room + time
-    assert codec.decode_reply(LEGACY, getting, reply) == (0, 0, 0x1122334455667788)
 
 
 def test_what_cannot_be_sent_is_refused():

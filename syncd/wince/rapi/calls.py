@@ -59,19 +59,9 @@ class SetFilePointer(Call[results.LongWord]):
 
 
 @dataclass
-class SetEndOfFile(Call[None]):
-    handle: int
-
-
-@dataclass
 class GetFileSize(Call[results.LongWord]):
     handle: int
     want_high: bool = True
-
-
-@dataclass
-class GetFileTime(Call[results.FileTimes]):
-    handle: int
 
 
 @dataclass

@@ -66,6 +66,7 @@ class Layout(NamedTuple):
 _HANDLE = ("handle", WORD)
 _KEY = ("key", WORD)
 _INDEX = ("index", WORD)
+_FILE_TIMES = ("created", "accessed", "written")
 _OPEN_MODE: Slots = [
     *[(name, WORD) for name in ("access", "share", "disposition", "attributes")],
     ZERO,
@@ -173,7 +174,6 @@ def _shared_layouts(legacy: bool) -> Iterator[Layout]:
         return Layout(call, old if legacy else new, *rest)
 
     yield row(calls.CloseHandle, 0x08, 0x19, [_HANDLE])
-    yield row(calls.SetEndOfFile, 0x16, 0x27, [_HANDLE])
     want_high = ("want_high", forms.converted(ROOM, lambda wanted: 4 * wanted, bool))
     size = record(results.LongWord, ("low", WORD), ("high", WORD_POINTER))
     yield row(calls.GetFileSize, 0x1D, 0x2E, [_HANDLE, want_high], HANDLE, size)
@@ -221,10 +221,7 @@ def _legacy_files() -> Iterator[Layout]:
     yield Layout(calls.WriteFile, 0x07, [_HANDLE, data, ZERO], OK_WITH_LENGTH, WORD)
     seek: Slots = [_HANDLE, ("distance", SIGNED), ZERO, ("method", WORD)]
     yield Layout(calls.SetFilePointer, 0x15, seek, HANDLE, _POSITION)
-    got = [(name, forms.or_else(FILETIME_POINTER, 0)) for name in results.FileTimes._fields]
-    rooms: Slots = [_HANDLE, *[filler(ROOM, 8)] * 3]
-    yield Layout(calls.GetFileTime, 0x39, rooms, OK, record(results.FileTimes, *got))
-    times = [(name, FILETIME_POINTER) for name in results.FileTimes._fields]
+    times = [(name, FILETIME_POINTER) for name in _FILE_TIMES]
     yield Layout(calls.SetFileTime, 0x3A, [_HANDLE, *times])
     yield Layout(calls.SetFileAttributes, 0x04, [("attributes", WORD), path])
     yield Layout(calls.CreateDirectory, 0x17, [("path", POINTED_TEXT), ZERO])
@@ -242,8 +239,7 @@ def _modern_files() -> Iterator[Layout]:
         HANDLE,
         lambda call: _POSITION if call.distance_high is None else long_position,
     )
-    yield Layout(calls.GetFileTime, 0x41, [_HANDLE], OK, structure("<3Q", results.FileTimes))
-    times = [(name, optional(FILETIME, mark=8)) for name in results.FileTimes._fields]
+    times = [(name, optional(FILETIME, mark=8)) for name in _FILE_TIMES]
     yield Layout(calls.SetFileTime, 0x42, [_HANDLE, *times])
     yield Layout(calls.CreateDirectory, 0x28, [("path", _TEXT)])
 

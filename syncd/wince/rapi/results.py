@@ -21,12 +21,6 @@ class Search(NamedTuple):
     entry: FindData
 
 
-class FileTimes(NamedTuple):
-    created: int
-    accessed: int
-    written: int
-
-
 class LongWord(NamedTuple):
     """A size or a position; `high` is None where it was not asked for."""
 
