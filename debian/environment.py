@@ -18,8 +18,9 @@ ENVIRONMENT = Path("/usr/lib/syncd")
 # Not python3: the extension modules and the byte code fit one minor version.
 PYTHON = f"python{sysconfig.get_python_version()}"
 LIBRARIES = ENVIRONMENT / "lib" / PYTHON / "site-packages"
+# With -I, the PYTHONPATH of a user's own jobs cannot replace our libraries.
 PROGRAM = """\
-#!{python}
+#!{python} -I
 import sys
 
 from {module} import {function}

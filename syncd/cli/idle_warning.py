@@ -13,13 +13,14 @@ from syncd.cli.output import notify, until_stdout_closes
 from syncd.client.client import Client
 from syncd.errors import SyncdError
 from syncd.models import DeviceInfo
+from syncd.util.processes import own_python
 
 _CHECK_SECONDS = 2
 
 
 def start_watching(held: Sequence[DeviceInfo], bus: str | None) -> None:
     if sys.stderr.isatty():
-        command = [sys.executable, "-P", "-m", __name__, bus or "", *(each.id for each in held)]
+        command = [*own_python(__name__), bus or "", *(each.id for each in held)]
         subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=sys.stderr, cwd="/", start_new_session=True
         )

@@ -28,7 +28,6 @@ DEFAULT_SILENCE_SECONDS = 60.0
 _QUIET_LIBRARIES = {
     "PYOPENCL_NO_CACHE": "1",  # The cache is a database in the user's home.
     "OPENBLAS_NUM_THREADS": "1",  # numpy would start threads that spin for a while.
-    "PYTHONWARNINGS": "ignore",  # A warning would be taken for the driver's output.
 }
 
 
@@ -117,7 +116,9 @@ class Child:
             self._output = stack.enter_context(closing(_Output(output)))
             with their_channel, their_output:
                 self._process = await asyncio.create_subprocess_exec(
-                    *(*own_python(self._module), str(their_channel.fileno()), str(os.getpid())),
+                    # A warning would be taken for the driver's output.
+                    *own_python(self._module, "-Wignore"),
+                    *(str(their_channel.fileno()), str(os.getpid())),
                     stdin=asyncio.subprocess.DEVNULL,
                     stdout=their_output.fileno(),
                     stderr=their_output.fileno(),

@@ -159,12 +159,13 @@ def die_with_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGTERM))
 
 
-def own_python(module: str) -> list[str]:
+def own_python(module: str, *options: str) -> list[str]:
     """A command that runs a module of this very syncd, and never one from the current folder."""
     start = (
         "import runpy, sys; sys.path.append(sys.argv.pop(1)); runpy.run_module(%r, {}, '__main__')"
     )
-    return [sys.executable, "-P", "-c", start % module, str(Path(__file__).parents[2])]
+    options += ("-I" if sys.flags.isolated else "-P",)
+    return [sys.executable, *options, "-c", start % module, str(Path(__file__).parents[2])]
 
 
 def shell_exit_code(returncode: int) -> int:
