@@ -54,20 +54,24 @@ uninstall: as-root
 	[ ! -e "$(OURS)" ] || rm -r "$(INSTALL_DIR)"
 
 VERSION = $(shell sed -n 's/^__version__ = "\(.*\)"/\1/p' syncd/__init__.py)
-DEB_SOURCES = CHANGELOG.md LICENSE README.md dbus debian docs pyproject.toml syncd systemd
+DEB_SOURCES = CHANGELOG.md CONTRIBUTING.md LICENSE README.md dbus debian docs pyproject.toml syncd
+DEB_SOURCES += systemd tests/formats/README.md
+BUILT = $${SOURCE_DATE_EPOCH:+-d @$$SOURCE_DATE_EPOCH}
 
+# The version ends with the time, since apt may take another build of one version as installed.
 # It builds in a copy, since dpkg-buildpackage writes both into the source and beside it.
 deb:
 	@.ci/system-packages deb
 	rm -rf build/deb dist/syncd_*.deb
 	mkdir -p build/deb/syncd dist
-	umask 022; cp -R --no-preserve=mode $(DEB_SOURCES) build/deb/syncd
+	umask 022; cp -R --parents --no-preserve=mode $(DEB_SOURCES) build/deb/syncd
 	find build/deb -name __pycache__ -prune -exec rm -r {} +
 	cd build/deb/syncd && chmod +x debian/rules && \
-		printf 'syncd (%s) unstable; urgency=medium\n\n  * %s\n\n -- %s  %s\n' "$(VERSION)" \
+		printf 'syncd (%s) unstable; urgency=medium\n\n  * %s\n\n -- %s  %s\n' \
+		"$(VERSION)+$$(date -u $(BUILT) +%Y%m%d.%H%M%S)" \
 		"CHANGELOG.md lists the changes, with each upgrade step." \
 		"$$(sed -n 's/^Maintainer: //p' debian/control)" \
-		"$$(date -R $${SOURCE_DATE_EPOCH:+-d @$$SOURCE_DATE_EPOCH})" >debian/changelog
+		"$$(date -R $(BUILT))" >debian/changelog
 	umask 022; cd build/deb/syncd && MAKEFLAGS= dpkg-buildpackage --build=binary --no-sign
 	cp build/deb/syncd_*.deb dist
 	@echo "To install it: sudo apt install" ./dist/syncd_*.deb

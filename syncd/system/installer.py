@@ -29,13 +29,7 @@ from syncd.system.usb import usb_handhelds
 
 _DAEMON_UNIT = "syncd.service"
 # A running unit keeps its old code and settings until it is restarted.
-_UNITS_TO_RESTART = (
-    _DAEMON_UNIT,
-    "syncd-rndis@*",
-    "syncd-serial@*",
-    "syncd-batch@*",
-    "syncd-exporter.service",
-)
+_UNITS_TO_RESTART = (_DAEMON_UNIT, "syncd-*@*", "syncd-exporter.service")
 _DAEMON_FOLDERS = ("/run/syncd", "/var/cache/syncd")
 _BATCH_FOLDER = Path("/var/lib/syncd-batch")
 
@@ -102,7 +96,7 @@ class Installer:
             raise NotAuthorized("only root can change the system's files", advice)
 
     async def _set_up_package(self) -> None:
-        """dpkg has written the files, and the package's postinst script runs this."""
+        """dpkg has written the files. The postinst script runs this, then restarts the units."""
         if not debian.is_running_program():
             raise SyncdError(
                 "the Debian package syncd is installed, and owns the service's files",
@@ -113,7 +107,7 @@ class Installer:
                 f"{damaged[0]} is missing or was changed",
                 "Restore it from the package's file: `sudo apt reinstall ./syncd_*.deb`.",
             )
-        await self._put_into_effect(restart=True)
+        await self._put_into_effect(restart=False)
 
     async def _put_into_effect(self, *, restart: bool) -> None:
         await self._run("systemd-sysusers", str(SYSUSERS_FILE))

@@ -68,7 +68,8 @@ async def test_it_runs_the_main_job_and_stages_the_service(environment, tmp_path
 def test_the_source_archive_holds_what_make_deb_needs_and_the_wheel_its_licence(wheel):
     with tarfile.open(next(wheel.parent.glob("*.tar.gz"))) as archive:
         held = {name.partition("/")[2] for name in archive.getnames()}
-    sources = re.search(r"DEB_SOURCES = (.*)", (ROOT / "system.mk").read_text())[1].split()
+    lines = re.findall(r"DEB_SOURCES \+?= (.*)", (ROOT / "system.mk").read_text())
+    sources = " ".join(lines).split()
     for name in (*sources, ".ci", "Makefile", "system.mk"):
         assert (files_in(name) or {name}) <= held
     with zipfile.ZipFile(wheel) as archive:

@@ -11,6 +11,7 @@ from guest import (
     MANAGER,
     PATIENCE_SECONDS,
     attempt,
+    file_holding,
     files_on_disk,
     manager_property,
     meanwhile,
@@ -82,6 +83,12 @@ def test_apt_installs_it_with_no_network_and_a_first_call_starts_the_daemon():
     assert "--dry-run" in run("man syncd-install")
 
 
+def test_a_users_pythonpath_does_not_replace_its_libraries(tmp_path):
+    for library in ("numpy", "pydantic"):
+        (tmp_path / f"{library}.py").write_text("raise ImportError")
+    assert "pocl.icd: 1 device" in run(f"PYTHONPATH={tmp_path} syncctl doctor")
+
+
 def test_the_other_ways_to_install_and_uninstall_leave_it_alone():
     before = files_on_disk()
     for command in ("syncd uninstall", "make -C /share install"):
@@ -98,6 +105,17 @@ def test_an_upgrade_restarts_the_daemon_and_keeps_the_holds():
     with both_cards_held():
         install("next.deb")
         assert "+next" in manager_property("Version")
+
+
+def test_configuring_it_obeys_policy_rc_d():
+    configure = "/var/lib/dpkg/info/syncd.postinst configure 1"
+    daemon = unit_property("syncd", "MainPID")
+    with file_holding("/usr/sbin/policy-rc.d", "#!/bin/sh\nexit 101\n") as policy:
+        policy.chmod(0o755)
+        run(configure)
+    assert unit_property("syncd", "MainPID") == daemon
+    run(configure)
+    assert unit_property("syncd", "MainPID") not in (daemon, "0")
 
 
 def test_removing_keeps_the_state_and_installing_again_finds_it(installed):
@@ -133,7 +151,7 @@ def test_it_takes_over_from_make_install_of_the_earlier_release():
     with both_cards_held():
         assert manager_property("Version") == 's "1.0.0"'
         assert "took over" in install("this.deb")
-        version = run("dpkg-query --show --showformat='${Version}' syncd")
+        version = run("dpkg-query --show --showformat='${Version}' syncd").partition("+")[0]
         assert manager_property("Version") == f's "{version}"'
     assert run("realpath $(command -v syncctl)") == "/usr/bin/syncctl"
     owned = run("dpkg-query --listfiles syncd").splitlines()
