@@ -38,26 +38,37 @@ MAX_COMMAND_BYTES = 2**17 - 1
 _RUNNING_CHECK_SECONDS = 0.1
 _SHELL_SYNTAX = r"[\\|`~\[\]{}]"
 
-# `bash -s` gets the line as its argument. A job that the line never waits for can fail it, unless
-# it was told to stop: by a signal, or by an EXIT trap that is still to run. With `bash -c`, or in
-# `$(jobs -p)`, a job that has already ended would not be listed; one that a signal ended never is.
+# `bash -s` gets the line as its argument. A job that the line neither waits for nor kills can fail
+# it, unless it was told to stop: by a signal, or by an EXIT trap that is still to run. With
+# `bash -c`, or in `$(jobs -p)`, a job that has already ended would not be listed; one that a signal
+# ended never is. Waiting for `$!` would make bash forget a pipeline's listed pid, so it comes last.
 LINE_SCRIPT = f"""\
 {{
+wait() {{ syncd_tended+=" $* "; builtin wait "$@"; }}
+kill() {{
+    builtin kill "$@" || return
+    [[ $1 == -0 ]] || syncd_tended+=" $* $(jobs -p "${{@: -1}}" 2>/dev/null || true) "
+}}
 exec </dev/null; syncd_text=$1; shift; eval "$syncd_text"
 syncd_code=$?; set +eum; unset IFS
 [[ $! && ! $(trap -p EXIT) ]] || exit "$syncd_code"
 shopt -s lastpipe; jobs -p | mapfile -t syncd_jobs
-kill -0 $! 2>/dev/null || {{ wait $!; (($? <= 128)) || syncd_jobs+=($!); }}
+syncd_count() {{
+    [[ $2 =~ ^(0|{"|".join(map(str, TOLD_TO_STOP))})$ || $syncd_tended == *" $1 "* ]] ||
+        syncd_code=$2
+}}
 for syncd_job in "${{syncd_jobs[@]}}"; do
-    wait "$syncd_job"; syncd_ended=$?
-    [[ $syncd_ended =~ ^(0|{"|".join(map(str, TOLD_TO_STOP))})$ ]] || syncd_code=$syncd_ended
+    builtin wait "$syncd_job"; syncd_count "$syncd_job" $?
 done
+builtin kill -0 $! 2>/dev/null || {{ builtin wait $!; syncd_count $! $(($? > 128 ? $? : 0)); }}
 exit "$syncd_code"
 }}
 """
 # An `&` that starts a job, and not one of `&&`, `|&`, `2>&1` or `&>log`.
 _JOB = r"(?<![&|<>;])&(?![&>])"
 _QUOTED_OR_COMMENT = r"""\\.|'[^']*'|"(?:[^"\\]|\\.)*+"|\s#.*"""
+# The script above sees the jobs of a plain `wait`. Those that a trap kills may end in any way.
+_TENDS_ITS_JOBS = r"^[^(|]*\bwait\b|\btrap\b.*\bkill\b"
 
 # As in `$(dirname $(pwd))`, `$((1 + 2))` and `SEEDS=(1 2)`.
 _BRACKETED = r"[$=]\((?:[^()]|\([^()]*\))*+\)"
@@ -101,6 +112,13 @@ class Command:
         """Runs of one file from two folders share the log folder, but no log."""
         digest = hashlib.sha256(self.key.encode() + bytes(Path.cwd())).hexdigest()
         return f"{self.line:04}-{digest[:8]}.log"
+
+    @property
+    def may_orphan_jobs(self) -> bool:
+        """Otherwise an orphan is a program's helper, whose exit code says nothing of it."""
+        runs_quoted_text = re.search(r"sh +-\w*c\b|\beval\b", self.text)
+        code = self.text if runs_quoted_text else re.sub(_QUOTED_OR_COMMENT, "_", self.text)
+        return bool(re.search(_JOB, code)) and not re.search(_TENDS_ITS_JOBS, self.text)
 
 
 def read_commands(path: Path) -> list[Command]:
@@ -312,8 +330,7 @@ class CommandJob:
                 self._time_limit,
                 held.descriptors,
                 receipt.fileno(),
-                # Otherwise an orphan is a program's helper, whose exit code says nothing of it.
-                orphans_count=bool(re.search(_JOB, command.text)),
+                orphans_count=command.may_orphan_jobs,
             )
             running = keeper.run(stdin=script, stdout=output, stderr=output)
             code = await within_limit(running, keeper.limit, f"line {command.line}", self._notify)

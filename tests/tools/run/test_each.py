@@ -270,7 +270,19 @@ async def test_a_line_that_succeeds_after_its_run_was_killed_is_complete(
 
 
 async def test_lines_run_in_bash_and_last_as_long_as_what_they_start(machine, syncctl, tmp_path):
+    (tmp_path / "leaves-helper").write_text("(sleep 0.1; exit 1) &")
     codes = {
+        "sh leaves-helper 'a=1&b=2' R\\&D # this & that": 0,
+        "sh leaves-helper & sh leaves-helper & wait": 0,
+        "true | cat & true | cat & sleep 0.1": 0,
+        "true | false & sleep 0.1": 1,
+        "sleep 170 & kill -KILL $!": 0,
+        "sleep 170 & kill -KILL %1": 0,
+        "sleep 170 & trap 'kill -KILL $!' EXIT": 0,
+        "sh -c 'kill -KILL $$' & wait $! || true": 0,
+        "(exit 2) & sleep 170 & sleep 0.1; kill $!": 2,
+        "(sleep 0.1; exit 3) & while kill -0 $!; do sleep 0.1; done": 3,
+        "echo 4 | while read n; do (sleep 0.2; exit $n) & done; wait": 4,
         "sh -c 'sleep 0.1; exit 3' &> run1.log": 3,
         "sh -c 'sleep 0.1; exit 4' & true": 4,
         "false &": 1,
