@@ -15,14 +15,20 @@ from syncd.errors import InvalidInput
 from syncd.handheld import local
 from syncd.handheld.installed_files import BY_HAND, InstallFailed
 from syncd.util.text import format_size
-from syncd.wince.setup_files import CAB_SIGNATURE, Manifest, Members, read_manifest, unpack_cabinet
+from syncd.wince.setup_files import (
+    CAB_SIGNATURE,
+    MAX_UNPACKED_BYTES,
+    Manifest,
+    Members,
+    read_manifest,
+    unpack_cabinet,
+)
 
 LARGEST_CAB_IN_MEMORY = 64 * 2**20
-MAX_UNPACKED_BYTES = 2**30
 
 _CABEXTRACT_SECONDS = 300
 # The size, the date and the name.
-_LISTED_MEMBER = re.compile(r"^ *(\d+) \| [^|]+ \| (.*)$", re.MULTILINE)
+_LISTED_MEMBER = re.compile(r"^ *(\d+) \| [^|\n]+ \| (.*)$", re.MULTILINE)
 _UNPACKING = threading.Lock()
 
 

@@ -24,7 +24,7 @@ from xml.etree import ElementTree
 
 from syncd.errors import InvalidInput, SyncdError, TimedOut
 from syncd.handheld import listing, names, temporary_names
-from syncd.handheld.cabinets import MAX_UNPACKED_BYTES, check_cab, manifest_of
+from syncd.handheld.cabinets import check_cab, manifest_of
 from syncd.handheld.files import Files, NotFound
 from syncd.handheld.installed_files import (
     BY_HAND,
@@ -44,6 +44,7 @@ from syncd.util.durations import as_seconds
 from syncd.util.text import format_size
 from syncd.wince.rapi import calls
 from syncd.wince.registry_values import KeyPath
+from syncd.wince.setup_files import MAX_UNPACKED_BYTES
 from syncd.wince.win32 import MISSING, Attribute, CallFailed, suppress_missing
 
 DEFAULT_TIMEOUT = 300.0

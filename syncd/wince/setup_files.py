@@ -24,6 +24,7 @@ from syncd.wince.registry_values import KeyPath, RegistryValue, Root
 
 CAB_SIGNATURE = b"MSCF"
 SETUP_MEMBER = "_setup.xml"
+MAX_UNPACKED_BYTES = 2**30
 # The folders for which macros stand, on most handhelds whose language is English.
 USUAL_FOLDERS = {
     "%CE1%": r"\Program Files",
@@ -42,6 +43,11 @@ USUAL_FOLDERS = {
     "%CE17%": r"\Windows\Start Menu",
 }
 
+# Where the members are listed; how many folders and members there are; flags; and the sizes of
+# the spare bytes after this header and after each folder, if a flag says that there are any.
+_CAB_HEADER = struct.Struct("<16xI6x3H4xHB")
+_HAS_SPARE_BYTES = 4
+_BLOCK_BYTES = 2**15
 # The signature; five sections' counts, then their offsets; where the program's name and its
 # maker's are, and their lengths.
 _CONTROL_HEADER = struct.Struct("<4s44x5H2x5I4x4H")
@@ -111,12 +117,24 @@ class Manifest:
 
 
 def unpack_cabinet(cabinet: bytes) -> dict[str, bytes] | None:
-    """The members, by lower-case name. None if the CAB is damaged, or uses LZX or Quantum."""
-    try:
-        archive = cabarchive.CabArchive(cabinet)
-    except _DAMAGE:
-        return None
-    return {name.lower(): member.buf or b"" for name, member in archive.items()}
+    """The members, by lower-case name. None if the CAB is damaged, too large, or LZX or Quantum."""
+    with suppress(*_DAMAGE):
+        if _unpacked_size(cabinet) <= MAX_UNPACKED_BYTES:
+            archive = cabarchive.CabArchive(cabinet)
+            return {name.lower(): member.buf or b"" for name, member in archive.items()}
+    return None
+
+
+def _unpacked_size(cabinet: bytes) -> int:
+    """cabarchive has no limit, and any number of folders or members can share the same data."""
+    offset, folders, members, flags, spare, spare_each = _CAB_HEADER.unpack_from(cabinet)
+    start, step = (40 + spare, 8 + spare_each) if flags & _HAS_SPARE_BYTES else (36, 8)
+    blocks = sum(struct.unpack_from("<4xH", cabinet, start + n * step)[0] for n in range(folders))
+    total = 0
+    for _ in range(members):
+        total += struct.unpack_from("<I", cabinet, offset)[0]
+        offset = cabinet.index(b"\0", offset + 16, offset + 16 + 255) + 1
+    return max(total, blocks * _BLOCK_BYTES)
 
 
 def read_manifest(members: Members) -> Manifest | None:

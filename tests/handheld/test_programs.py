@@ -1,5 +1,6 @@
 import asyncio
 import struct
+import zlib
 from contextlib import suppress
 from operator import attrgetter
 
@@ -305,6 +306,33 @@ async def test_a_cab_that_cannot_be_read_is_refused(direct, cab, monkeypatch, ob
         await handheld.programs.install(cab)
     assert words in refusal.value.message + refusal.value.advice
     assert unit.calls.total() == 0
+
+
+def of_zeros(members, folders=1):
+    """All of its folders, and all of its members, share 32 MiB of data."""
+    packed = b"CK" + zlib.compress(bytes(2**15), wbits=-15)
+    blocks = (struct.pack("<I2H", 0, len(packed), 2**15) + packed) * 1024
+    entries = b"".join(
+        struct.pack("<2I4H", size, 0, 0, 33, 0, 0) + n + b"\0" for n, size in members
+    )
+    start = 36 + 8 * folders + len(entries)
+    counts = (start + len(blocks), start - len(entries), 3, 1, folders, len(members), 0, 0, 0)
+    header = struct.pack("<4s4xI4xI4x2B5H", b"MSCF", *counts)
+    return header + struct.pack("<I2H", start, 1024, 1) * folders + entries + blocks
+
+
+def test_a_small_cab_cannot_fill_the_memory():
+    assert unpack_cabinet(of_zeros([(b"a", 3)])) == {"a": bytes(3)}
+    assert unpack_cabinet(of_zeros([(b"a", 3)], folders=33)) is None
+    assert unpack_cabinet(of_zeros([(b"%d" % n, 2**25) for n in range(33)])) is None
+
+
+@needs("cabextract")
+async def test_a_members_name_cannot_hide_the_size_of_the_next(tmp_path):
+    members = [each for n in range(33) for each in ((b"\n0 | ", 0), (b"%d" % n, 2**25))]
+    (tmp_path / "app.cab").write_bytes(of_zeros(members))
+    with pytest.raises(programs.InstallFailed, match="more than the limit"):
+        await cabinets.manifest_of(tmp_path / "app.cab")
 
 
 def conditional(cabinet):
