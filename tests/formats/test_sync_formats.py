@@ -55,11 +55,12 @@ async def test_a_copy_from_before_the_run_counts_is_known_as_older(pair, sync_st
 
 
 @pytest.mark.parametrize("whole", [True, False])
-async def test_a_pair_with_run_counts_is_still_known(pair, sync_state, whole):
-    install(pair, sync_state, COUNTED)
-    shutil.copy(COUNTED / "local-runs.json", pair.here / ".syncd-runs")
+@pytest.mark.parametrize("samples", [COUNTED, SAMPLES.with_name("sync-inodes-1")])
+async def test_a_pair_with_run_counts_is_still_known(pair, sync_state, whole, samples):
+    install(pair, sync_state, samples)
+    shutil.copy(samples / "local-runs.json", pair.here / ".syncd-runs")
     if whole:
-        shutil.copy(COUNTED / "handheld-runs.json", pair.there / ".syncd-runs")
+        shutil.copy(samples / "handheld-runs.json", pair.there / ".syncd-runs")
     await pair.sync()
     assert ("Jobs/Straße é.csv" in pair.both()) != whole
 
