@@ -130,6 +130,7 @@ class Process:
     is_cuda: bool = False
     exited: bool = False  # Its exit handlers ran, so whatever it still holds has leaked.
     has_untraced_work: bool = False
+    missing_queries: str | None = None  # The note that says which of them were not recorded.
 
 
 @dataclass(eq=False)
@@ -281,7 +282,6 @@ class Trace:
     run: Run
     notes: list[str] = field(default_factory=list)
     is_truncated: bool = False
-    lacks_queries: bool = False  # A process reached the limit on CUDA's device queries.
     drivers: list[Driver] = field(default_factory=list)
     processes: dict[int, Process] = field(default_factory=dict)
     threads: dict[int, Thread] = field(default_factory=dict)

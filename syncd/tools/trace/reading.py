@@ -70,6 +70,7 @@ def read_trace(records: RecordFile, run: Run) -> tuple[Trace, dict[Fault, int]]:
         trace.origin_ns = min(trace.ranges[0].start, trace.origin_ns or trace.ranges[0].start)
     _add_failed_executions(trace)
     _drop_unused_cuda_processes(trace)
+    trace.notes += sorted({each.missing_queries or "" for each in trace.processes.values()} - {""})
     move_onto_host_clock(trace)
     _note_early_stop(trace, records)
     if run.sites is None:

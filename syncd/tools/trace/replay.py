@@ -209,9 +209,12 @@ class Replay:
             self._trace.drivers.append(driver)
 
     def _on_untraced(self, caller: _Caller, record: TraceRecord) -> None:
-        caller.handles.process.has_untraced_work |= not record.flags & Flag.QUERY
-        self._trace.lacks_queries |= bool(record.flags & Flag.QUERY)
-        if (note := self._text_of(record)) not in self._trace.notes:
+        process, note = caller.handles.process, self._text_of(record)
+        if record.flags & Flag.QUERY:
+            process.missing_queries = note
+            return
+        process.has_untraced_work = True
+        if note not in self._trace.notes:
             self._trace.notes.append(note)
 
     def _on_range(self, _: _Caller, record: TraceRecord) -> None:

@@ -202,9 +202,10 @@ def _busy_and_idle(starts: NDArray[np.int64], ends: NDArray[np.int64]) -> tuple[
 
 def call_totals(trace: Trace) -> list[CallTotal]:
     totals = []
+    lacks_queries = any(each.missing_queries is not None for each in trace.processes.values())
     for call, count in trace.call_counts.items():
         name, seconds = trace.call_name(call), trace.call_nanoseconds[call] / _NANOSECONDS
-        at_least = trace.is_truncated or (trace.lacks_queries and name in LIMITED_QUERIES)
+        at_least = trace.is_truncated or (lacks_queries and name in LIMITED_QUERIES)
         totals.append(CallTotal(name, count, seconds, at_least))
     return sorted(totals, key=lambda total: -total.seconds)
 

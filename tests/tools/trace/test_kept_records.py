@@ -4,6 +4,7 @@ The folders of files and the host's name were taken out of them afterwards.
 """
 
 import io
+import struct
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from hypothesis import strategies as st
 from syncd.errors import SyncdError
 from syncd.tools.trace.graph import write_graph
 from syncd.tools.trace.reading import read_trace
-from syncd.tools.trace.records import RECORD, SLOT_BYTES, Flag, Kind, open_records
+from syncd.tools.trace.records import MAGIC, RECORD, SLOT_BYTES, VERSION, Flag, Kind, open_records
 from syncd.tools.trace.report import make_report
 from syncd.tools.trace.summary import print_summary
 from syncd.tools.trace.timeline import write_timeline
@@ -114,6 +115,20 @@ def test_counts_beyond_the_limit_on_queries_say_at_least(traced, tmp_path):
     calls = {each["name"]: each["at_least"] for each in run.report["calls"]}
     assert calls["cudaGetDevice"] and not calls["cudaLaunchKernel"]
     assert ", at least " in run.err.splitlines()[0]
+
+
+@pytest.mark.parametrize(
+    ("sample", "notes"), [("cuda-correct", ["no queries"]), ("opencl-without-layers", [])]
+)
+def test_missing_queries_are_noted_only_for_cuda_programs(traced, tmp_path, sample, notes):
+    with open_records(SAMPLES / f"{sample}.records") as records:
+        slots = np.concatenate([chunk for _, chunk in records.chunks()])
+    added = np.zeros(1, RECORD)
+    added["kind"], added["flags"], added["thread"] = Kind.UNTRACED, Flag.QUERY, slots["thread"][0]
+    text = struct.pack("=HH60s", Kind.TEXT, 10, b"no queries")
+    header = struct.pack("=8sIIQQ32x", MAGIC, VERSION, 0, *[len(slots) + 3] * 2)
+    (tmp_path / "noted").write_bytes(header + slots.tobytes() + added.tobytes() + text)
+    assert traced(replay=tmp_path / "noted").report["notes"] == notes
 
 
 def test_nvidias_opencl_behind_a_loader_without_layers(traced):

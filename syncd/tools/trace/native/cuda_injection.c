@@ -1,4 +1,4 @@
-/* The library that the CUDA driver loads through CUDA_INJECTION64_PATH: it records every call. */
+/* The library that the CUDA driver loads through CUDA_INJECTION64_PATH: it records the calls. */
 #include <cupti_driver_cbid.h>
 #include <cupti_runtime_cbid.h>
 #include <stdatomic.h>
@@ -38,7 +38,10 @@ static const char queries[] =
     " cudaDeviceGetAttribute cuDeviceGetAttribute cudaStreamIsCapturing cuStreamIsCapturing"
     " cuKernelGetName cuKernelGetAttribute cuKernelGetFunction ";
 
+static bool wants_queries;
 static CUpti_SubscriberHandle subscriber;
+/* Until then, another thread could enter a call whose callback is switched off before it leaves. */
+static atomic_bool are_calls_chosen;
 static _Thread_local struct caller {
     unsigned depth;
     bool in_callback, has_part;
@@ -109,7 +112,7 @@ static void CUPTIAPI on_event(void *unused, CUpti_CallbackDomain domain, CUpti_C
         return;
     }
     struct caller *thread = &this_thread;
-    if (thread->in_callback)
+    if (thread->in_callback || !are_calls_chosen)
         return;
     const CUpti_CallbackData *data = details;
     uint16_t call = domain == CUPTI_CB_DOMAIN_DRIVER_API ? id : id | RUNTIME_CALL;
@@ -126,7 +129,6 @@ static void CUPTIAPI on_event(void *unused, CUpti_CallbackDomain domain, CUpti_C
 
 /* Calls are chosen by name, since older headers lack some of their ids. */
 static CUptiResult enable_calls(CUpti_CallbackDomain domain, CUpti_CallbackId count) {
-    bool wants_queries = *(secure_getenv("SYNCD_TRACE_ALL_CALLS") ?: "");
     CUptiResult result = cuptiEnableDomain(1, subscriber, domain);
     for (CUpti_CallbackId id = 1; !result && id < count; id++) {
         const char *name = NULL;
@@ -159,7 +161,14 @@ EXPORTED int InitializeInjection(void) {
         return 1;
     started = true;
     find_driver();
+    wants_queries = *(secure_getenv("SYNCD_TRACE_ALL_CALLS") ?: "");
+    if (!wants_queries)
+        APPEND_TEXT(KIND_UNTRACED,
+                    "queries such as cudaGetDevice are left out, even those that failed; "
+                    "--all-calls records them",
+                    .flags = FLAG_QUERY);
     CUptiResult result = subscribe();
+    are_calls_chosen = true;
     if (result != CUPTI_SUCCESS) {
         const char *cause = "an unknown error";
         char text[256];
