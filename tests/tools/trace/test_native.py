@@ -67,12 +67,11 @@ def test_slots_arities_and_constants_match_the_khronos_headers():
     table = (SOURCES / "opencl_calls.h").read_text()
     calls = re.findall(r"(?m)^(\w+)\((\d+), (\w+)(?:, (\d+))?", table)
     arities = [(name, int(n) + (3 if how == "COMMAND" else 0)) for how, _, name, n in calls if n]
-    inspected = re.findall(r"(?m)^\w+\((\w+), (\d+)", (SOURCES / "opencl_inspect.c").read_text())
     constants = re.findall(r"(CL_\w+) = (.+),", (SOURCES / "opencl_abi.h").read_text())
     errors = re.findall(r'\[(\d+)\] = "(\w+)"', (SOURCES / "opencl_errors.c").read_text())
     facts = [
         *(f"offsetof(cl_icd_dispatch, {name}) == {slot} * 8" for _, slot, name, _ in calls),
-        *(f"sizeof {name}({','.join('0' * int(n))})" for name, n in arities + inspected),
+        *(f"sizeof {name}({','.join('0' * int(n))})" for name, n in arities),
         *(f"{name} == ({value})" for name, value in constants),
         *(f"{name} == -{number}" for number, name in errors),
     ]

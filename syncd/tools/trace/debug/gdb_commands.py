@@ -68,15 +68,19 @@ def _stop_point() -> dict[str, Any] | None:
     point = _layer("syncd_stop_point")
     if point is None or not point["rules"]:
         return None
-    axes, kernel = point["axes"], point["kernel"]
+    launch, kernel = point["launch"], point["kernel"]
     fields = dict(_numbers(point, "site number"), call=_text(point["call"]))
     if kernel:
         fields["definition"] = int(kernel["definition"])
         count = int(kernel["argument_count"])
         # In a Fortran frame, gdb refuses to index a pointer.
         fields["arguments"] = [_argument(kernel["arguments"] + index) for index in range(count)]
-        dimensions = int(point["dimensions"])
-        fields["axes"] = [[int(axes[axis][at]) for at in range(3)] for axis in range(dimensions)]
+        sizes = launch["global"], launch["local"], launch["offset"]
+        dimensions = int(launch["dimensions"])
+        fields["axes"] = [
+            [int((each + axis).dereference()) if each else 0 for each in sizes]
+            for axis in range(dimensions if launch["global"] and dimensions <= 3 else 0)
+        ]
     return fields
 
 

@@ -2,24 +2,22 @@
 #pragma once
 
 #include "calls.h"
-#include "opencl_abi.h"
+#include "opencl_inspect.h"
 #include "sites.h"
 
 extern void *wrappers[SLOT_COUNT], *next_layer[SLOT_COUNT];
 
-/* Begins the definition of a function, which enters itself in `table` when the layer is loaded. */
-#define DEFINE_IN(table, function, slot, result, ...)                                              \
-    static result function(__VA_ARGS__);                                                           \
-    __attribute__((constructor)) static void enter_##function(void) {                              \
-        table[slot] = function;                                                                    \
-    }                                                                                              \
-    static result function(__VA_ARGS__)
-
-/* A wrapper has the signature of the call that it wraps, and passes that call on with NEXT. */
+/* A wrapper has the signature of the call that it wraps, and passes that call on with NEXT. It
+ * enters itself in the table when the layer is loaded. */
 #define WRAPPER(result, name, ...)                                                                 \
-    DEFINE_IN(wrappers, wrap_##name, SLOT_##name, result, __VA_ARGS__)
+    static result wrap_##name(__VA_ARGS__);                                                        \
+    __attribute__((constructor)) static void enter_##name(void) {                                  \
+        wrappers[SLOT_##name] = wrap_##name;                                                       \
+    }                                                                                              \
+    static result wrap_##name(__VA_ARGS__)
 #define NEXT(name) ((__typeof__(&wrap_##name))next_layer[SLOT_##name])
-#define CALLER __builtin_return_address(0)
+/* The debugger always gets the whole stack. */
+#define CALLER (is_debugging() ? NULL : __builtin_return_address(0))
 #define BEGIN(name, kind, ...)                                                                     \
     (describe_drivers_once(),                                                                      \
      begin_call(kind, #name, &(struct record){.call = SLOT_##name, __VA_ARGS__}))
@@ -36,10 +34,6 @@ extern void *wrappers[SLOT_COUNT], *next_layer[SLOT_COUNT];
 #define EACH_8(type) EACH_7(type), type a8
 #define EACH_9(type) EACH_8(type), type a9
 #define EACH_10(type) EACH_9(type), type a10
-#define EACH_11(type) EACH_10(type), type a11
-#define EACH_12(type) EACH_11(type), type a12
-#define EACH_13(type) EACH_12(type), type a13
-#define EACH_14(type) EACH_13(type), type a14
 
 /* The layer's own calls and queries, which are not recorded. */
 #define OWN(name) ((__typeof__(&name))next_layer[SLOT_##name])
@@ -58,23 +52,25 @@ struct command {
     struct record *call;
     handle *program_event;
     handle own_event;
+    uint64_t breakpoints; /* those on the memory that it uses */
 };
 
 /* For wrappers that have `queue` and EVENTS among their parameters, and a local `command`. */
 #define BEGIN_COMMAND(name, kind, ...)                                                             \
     begin_command(BEGIN(name, kind, .a = WORD(queue), __VA_ARGS__), wait_count, wait_list, event)
 #define ENQUEUE(name, ...)                                                                         \
-    end_command(&command, NEXT(name)(__VA_ARGS__, wait_count, wait_list, event_for(&command)))
-#define WHOLE_BUFFER UINT64_MAX
+    (stop_before(#name, command.breakpoints),                                                      \
+     end_command(&command, NEXT(name)(__VA_ARGS__, wait_count, wait_list, event_for(&command))))
 
 struct command begin_command(struct record *call, EVENTS);
 handle *event_for(struct command *command);
 cl_int end_command(struct command *command, cl_int status);
-void note_access(const void *buffer, uint32_t flags, uint64_t offset, uint64_t size);
+void note_access(struct command *command, const void *buffer, uint32_t flags, uint64_t offset,
+                 uint64_t size);
+/* Rectangles and images have gaps, so they count as an unknown part of the buffer. */
+#define note_region(command, memory, flags)                                                        \
+    note_access(command, memory, (flags) | FLAG_INEXACT, 0, UINT64_MAX)
 
-enum { DECLARATION_BYTES = 8192 };
-/* Writes the kernel's name, and then a line for each parameter: empty if nothing is known of it. */
-void declare_kernel(handle kernel, char text[DECLARATION_BYTES]);
 /* The caller frees it. NULL if the program has no source, or a very long one. */
 char *source_of(handle program);
 
@@ -86,9 +82,6 @@ void describe_program(handle program, void *caller);
 void describe_kernel(handle kernel, void *caller);
 void describe_user_event(handle event, void *caller);
 extern _Atomic bool has_user_events;
-
-/* Puts the inspector into the table if dumps or breakpoints are wanted. True under a debugger. */
-bool start_inspector(void **table);
 
 bool has_timestamps(handle queue);
 void sample_clock(handle queue, handle device);

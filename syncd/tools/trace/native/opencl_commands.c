@@ -33,7 +33,9 @@ cl_int end_command(struct command *command, cl_int status) {
     return status;
 }
 
-void note_access(const void *buffer, uint32_t flags, uint64_t offset, uint64_t size) {
+void note_access(struct command *command, const void *buffer, uint32_t flags, uint64_t offset,
+                 uint64_t size) {
+    command->breakpoints |= breakpoints_on(buffer);
     APPEND(KIND_ACCESS, .flags = flags, .a = WORD(buffer), .b = offset, .c = size);
 }
 

@@ -6,7 +6,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "opencl_inspect.h"
+#include "opencl.h"
 
 enum { MAX_QUEUES = 256, WAIT_SECONDS = 5, SLOWEST_BYTES_PER_SECOND = 1 << 26 };
 /* The results of a read besides OpenCL's errors. debug/answers.py has the same numbers. */
@@ -17,8 +17,7 @@ EXPORTED struct stop_point {
     uint64_t rules, site, number;
     const char *call;
     struct object *kernel;
-    uint64_t axes[3][3]; /* global size, local size and offset */
-    cl_uint dimensions;
+    const struct launch *launch;
 } syncd_stop_point;
 
 static pthread_mutex_t stop_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -40,9 +39,10 @@ static void wait_for_read(void) {
         pause_briefly();
 }
 
-void wait_to_free(const void *address) {
+void forget_svm(void *address) {
     if (address == being_read)
         wait_for_read();
+    count_reference(address, -1);
 }
 
 static void stop(struct stop_point *point) {
@@ -97,17 +97,19 @@ static uint64_t rules_for_launch(const struct object *kernel, uint64_t number) {
     return matched;
 }
 
-void stop_at_use(const char *call, const void *first, const void *second) {
-    struct stop_point point = {.call = call};
-    if (!syncd_inspector.rules->is_debugging)
-        return;
-    wait_for_read();
+uint64_t breakpoints_on(const void *memory) {
+    if (!memory || !is_debugging())
+        return 0;
     pthread_mutex_lock(&syncd_inspector.lock);
-    point.rules =
-        rules_for_memory(find_memory(first)) | (second ? rules_for_memory(find_memory(second)) : 0);
+    uint64_t matched = rules_for_memory(find_memory(memory));
     pthread_mutex_unlock(&syncd_inspector.lock);
-    if (point.rules)
-        stop(&point);
+    return matched;
+}
+
+void stop_before(const char *call, uint64_t breakpoints) {
+    wait_for_read();
+    if (breakpoints)
+        stop(&(struct stop_point){.rules = breakpoints, .call = call});
 }
 
 static void count_launch(struct definition *definition, int change) {
@@ -116,8 +118,8 @@ static void count_launch(struct definition *definition, int change) {
 }
 
 cl_int launch_with_stops(const struct launch *launch, EVENTS) {
-    struct stop_point point = {.call =
-                                   launch->is_task ? "clEnqueueTask" : "clEnqueueNDRangeKernel"};
+    struct stop_point point = {.launch = launch};
+    point.call = launch->is_task ? "clEnqueueTask" : "clEnqueueNDRangeKernel";
     wait_for_read();
     pthread_mutex_lock(&syncd_inspector.lock);
     point.kernel = find_object(launch->kernel);
@@ -129,15 +131,8 @@ cl_int launch_with_stops(const struct launch *launch, EVENTS) {
         point.rules = rules_for_launch(point.kernel, point.number);
     }
     pthread_mutex_unlock(&syncd_inspector.lock);
-    if (point.rules) {
-        point.dimensions = launch->global && launch->dimensions <= 3 ? launch->dimensions : 0;
-        for (cl_uint axis = 0; axis < point.dimensions; axis++) {
-            point.axes[axis][0] = launch->global[axis];
-            point.axes[axis][1] = launch->local ? launch->local[axis] : 0;
-            point.axes[axis][2] = launch->offset ? launch->offset[axis] : 0;
-        }
+    if (point.rules)
         stop(&point);
-    }
     cl_int status = enqueue_launch(launch, wait_count, wait_list, event);
     if (status != CL_SUCCESS) {
         pthread_mutex_lock(&syncd_inspector.lock);
@@ -159,12 +154,12 @@ static bool finish_queues(handle context, handle *device) {
     for (struct object *each = syncd_inspector.objects; each && count < MAX_QUEUES;
          each = each->next)
         if (each->kind == OBJECT_QUEUE && each->context == context)
-            DRIVER(clRetainCommandQueue)(queues[count++] = each->handle);
+            OWN(clRetainCommandQueue)(queues[count++] = each->handle);
     pthread_mutex_unlock(&syncd_inspector.lock);
     for (size_t index = 0; index < count; index++) {
         ASK(clGetCommandQueueInfo, queues[index], CL_QUEUE_DEVICE, *device);
-        DRIVER(clEnqueueMarker)(queues[index], &markers[index]);
-        DRIVER(clFlush)(queues[index]);
+        OWN(clEnqueueMarker)(queues[index], &markers[index]);
+        OWN(clFlush)(queues[index]);
     }
     bool is_finished = true;
     for (size_t index = 0; index < count; index++) {
@@ -172,7 +167,7 @@ static bool finish_queues(handle context, handle *device) {
             is_finished &= await_event(queues[index], markers[index], deadline) <= CL_COMPLETE;
             OWN(clReleaseEvent)(markers[index]);
         }
-        DRIVER(clReleaseCommandQueue)(queues[index]);
+        OWN(clReleaseCommandQueue)(queues[index]);
     }
     return is_finished;
 }
@@ -198,7 +193,7 @@ static cl_int read_into_file(const struct object *memory, size_t offset, size_t 
         return READ_NO_ROOM;
     cl_int status;
     struct chain chain = {.queue =
-                              DRIVER(clCreateCommandQueue)(memory->context, *devices, 0, &status)};
+                              OWN(clCreateCommandQueue)(memory->context, *devices, 0, &status)};
     status = status ?: read_back(&chain, memory, offset, size, host);
     status = status ?: await_event(chain.queue, chain.last, deadline_for(size));
     release_chain(&chain);
@@ -206,7 +201,7 @@ static cl_int read_into_file(const struct object *memory, size_t offset, size_t 
     if (status > CL_COMPLETE)
         return READ_TIMED_OUT;
     if (chain.queue)
-        DRIVER(clReleaseCommandQueue)(chain.queue);
+        OWN(clReleaseCommandQueue)(chain.queue);
     munmap(host, size);
     return status ?: is_finished ? READ_DONE : READ_EARLY;
 }
@@ -218,11 +213,11 @@ EXPORTED cl_int syncd_read_buffer(const struct object *memory, size_t offset, si
     being_read = copy.handle;
     /* Another thread may release it meanwhile. */
     if (copy.kind != OBJECT_SVM)
-        DRIVER(clRetainMemObject)(copy.handle);
+        OWN(clRetainMemObject)(copy.handle);
     cl_int result = read_into_file(&copy, offset, size);
     being_read = NULL;
     if (copy.kind != OBJECT_SVM)
-        DRIVER(clReleaseMemObject)(copy.handle);
+        OWN(clReleaseMemObject)(copy.handle);
     errno = saved_errno;
     return result;
 }

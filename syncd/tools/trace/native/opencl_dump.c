@@ -6,7 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "opencl_inspect.h"
+#include "opencl.h"
 
 /* dumps.py has the same numbers. */
 enum { MAX_LAUNCHES = 1000, FLAG_BYTES = 64 };
@@ -45,7 +45,7 @@ handle kernel_event_for(handle event) {
 
 static void substitute_event(handle given, handle of_kernel) {
     unsigned index = substitute_count++;
-    DRIVER(clRetainEvent)(given);
+    OWN(clRetainEvent)(given);
     substitutes[index].of_kernel = of_kernel;
     substitutes[index].given = given;
 }
@@ -93,7 +93,7 @@ static void deallocate(struct dump *dump) {
 
 /* A buffer that holds a 1. */
 static struct object create_flag(handle context, cl_int *status) {
-    handle buffer = DRIVER(clCreateBuffer)(context, CL_MEM_COPY_HOST_PTR, 1, &(char){1}, status);
+    handle buffer = OWN(clCreateBuffer)(context, CL_MEM_COPY_HOST_PTR, 1, &(char){1}, status);
     return (struct object){.kind = OBJECT_BUFFER, .handle = buffer};
 }
 
@@ -110,7 +110,7 @@ static void read_side(struct chain *chain, const struct dump *dump, int side) {
         copy->record->status = status ?: read_back(chain, &flag, 0, 1, copy->place + side);
     }
     if (flag.handle)
-        DRIVER(clReleaseMemObject)(flag.handle);
+        OWN(clReleaseMemObject)(flag.handle);
 }
 
 /* After a refusal the program may free its memory at once, so our reads must have ended. */
@@ -132,7 +132,7 @@ static handle await_turn(handle queue, handle context, cl_int *status) {
     struct object flag = create_flag(context, status);
     if (flag.handle) {
         *status = read_back(&chain, &flag, 0, 1, &ignored);
-        DRIVER(clReleaseMemObject)(flag.handle);
+        OWN(clReleaseMemObject)(flag.handle);
     }
     return chain.last;
 }
@@ -153,8 +153,8 @@ static cl_int read_if_launched(const struct launch *launch, struct dump *dump, E
     ASK(clGetCommandQueueInfo, launch->queue, CL_QUEUE_DEVICE, device);
     cl_int problem = awaited ? CL_SUCCESS : CL_OUT_OF_HOST_MEMORY;
     handle turn = problem ? NULL : await_turn(launch->queue, context, &problem);
-    handle gate = problem ? NULL : DRIVER(clCreateUserEvent)(context, &problem);
-    handle queue = problem ? NULL : DRIVER(clCreateCommandQueue)(context, device, 0, &problem);
+    handle gate = problem ? NULL : OWN(clCreateUserEvent)(context, &problem);
+    handle queue = problem ? NULL : OWN(clCreateCommandQueue)(context, device, 0, &problem);
     struct chain chain = {queue, wait_count + 2, awaited, NULL};
     if (problem) {
         for (size_t index = 0; index < dump->count; index++)
@@ -173,11 +173,11 @@ static cl_int read_if_launched(const struct launch *launch, struct dump *dump, E
                                : enqueue_launch(launch, wait_count, wait_list, event);
     /* Any error cancels the reads, and the launch's is at hand. */
     if (gate)
-        DRIVER(clSetUserEventStatus)(gate, status);
+        OWN(clSetUserEventStatus)(gate, status);
     if (queue && status != CL_SUCCESS)
-        DRIVER(clReleaseCommandQueue)(queue);
+        OWN(clReleaseCommandQueue)(queue);
     else if (queue && !blocks_in_flush(device))
-        DRIVER(clFlush)(queue);
+        OWN(clFlush)(queue);
     free(awaited);
     return status;
 }

@@ -1,11 +1,12 @@
-/* The inspector: a second set of wrappers, below the tracing ones, for `trace --dump` and `debug`.
- * It is installed only for those, so ordinary tracing pays nothing for it.
+/* The inspector, which the wrappers keep informed for `trace --dump` and `debug`. In an ordinary
+ * trace it has no rules, and its functions return at once.
  * debug/gdb_commands.py reads these structures by their field names. */
 #pragma once
 
 #include <pthread.h>
+#include <stdbool.h>
 
-#include "opencl.h"
+#include "opencl_abi.h"
 
 enum { MAX_RULES = 64, MAX_ARGUMENT_BYTES = 128 };
 
@@ -79,21 +80,19 @@ extern struct inspector {
     const char *path;
 } syncd_inspector;
 
-extern void *driver_table[SLOT_COUNT];
-/* The inspector's own calls, which pass no wrapper. */
-#define DRIVER(name) ((__typeof__(&name))driver_table[SLOT_##name])
+static inline bool is_debugging(void) {
+    return syncd_inspector.rules && syncd_inspector.rules->is_debugging;
+}
 
 /* opencl_objects.c. The caller of a find_ function holds the lock. */
+void start_inspector(void);
 struct object *find_object(handle object);
 struct object *find_memory(const void *handle_or_address);
 struct object *find_argument(const struct argument *argument);
-void track_queue(handle queue);
-void track_kernel(handle kernel);
-void track_memory(handle memory);
-void track_svm(void *address, handle context, size_t size, cl_bitfield flags);
+void track_object(struct object fields, handle parent);
+void track_kernel(struct object fields, const char *declarations, handle program, handle original);
 void count_reference(handle object, int change);
 void set_argument(handle kernel, cl_uint index, size_t size, const void *value, bool is_svm);
-void copy_arguments(handle kernel, handle original);
 
 /* opencl_readback.c */
 /* A sequence of commands, of which each waits for the one before. */
@@ -113,16 +112,19 @@ cl_int read_back(struct chain *chain, const struct object *memory, size_t offset
 cl_int await_event(handle queue, handle event, uint64_t deadline);
 void pause_briefly(void);
 
-/* opencl_driver.c */
+/* opencl_kernels.c */
 cl_int enqueue_launch(const struct launch *launch, EVENTS);
 
 /* opencl_dump.c */
 cl_int launch_with_dumps(const struct launch *launch, EVENTS);
-/* The kernel's own event, if the program was given this one in its place. */
+/* The kernel's own event, if the program was given this one in its place. Such a substitute gives
+ * the kernel's type and times, but its own state. */
 handle kernel_event_for(handle event);
 
 /* opencl_debug.c */
 cl_int launch_with_stops(const struct launch *launch, EVENTS);
 /* Shared virtual memory cannot be retained, so freeing it waits until gdb has read it. */
-void wait_to_free(const void *address);
-void stop_at_use(const char *call, const void *first, const void *second);
+void forget_svm(void *address);
+/* A bit for each rule that watches this memory. */
+uint64_t breakpoints_on(const void *memory);
+void stop_before(const char *call, uint64_t breakpoints);

@@ -4,7 +4,7 @@
 
 #include "opencl.h"
 
-enum { NAME_BYTES = 256 };
+enum { NAME_BYTES = 256, DECLARATION_BYTES = 8192 };
 
 /* Writes the declaration as in source code. False if the driver keeps no such information. */
 static bool declare_parameter(handle kernel, cl_uint index, char *text, size_t room) {
@@ -27,27 +27,24 @@ static bool declare_parameter(handle kernel, cl_uint index, char *text, size_t r
     return (size_t)snprintf(text, room, "%s %s %s", qualifier, type, name) < room;
 }
 
-void declare_kernel(handle kernel, char text[DECLARATION_BYTES]) {
-    cl_uint parameters = 0;
-    memset(text, 0, DECLARATION_BYTES);
-    ask(SLOT_clGetKernelInfo, kernel, CL_KERNEL_FUNCTION_NAME, text, DECLARATION_BYTES - 1);
-    ASK(clGetKernelInfo, kernel, CL_KERNEL_NUM_ARGS, parameters);
+/* The text has the kernel's name, and then a line for each parameter: empty if nothing is known. */
+static void describe(handle kernel, handle original, void *caller) {
+    struct object made = {.kind = OBJECT_KERNEL, .handle = kernel, .site = record_site(caller)};
+    char text[DECLARATION_BYTES] = "";
+    handle program = NULL;
+    ask(SLOT_clGetKernelInfo, kernel, CL_KERNEL_FUNCTION_NAME, text, sizeof text - 1);
+    ASK(clGetKernelInfo, kernel, CL_KERNEL_NUM_ARGS, made.argument_count);
+    ASK(clGetKernelInfo, kernel, CL_KERNEL_PROGRAM, program);
     size_t length = strlen(text);
-    for (cl_uint index = 0; index < parameters && length + 2 < DECLARATION_BYTES; index++) {
+    for (cl_uint index = 0; index < made.argument_count && length + 2 < sizeof text; index++) {
         text[length++] = '\n';
-        if (!declare_parameter(kernel, index, text + length, DECLARATION_BYTES - length))
+        if (!declare_parameter(kernel, index, text + length, sizeof text - length))
             text[length] = '\0';
         length += strlen(text + length);
     }
-}
-
-static void describe(handle kernel, handle original, void *caller) {
-    char text[DECLARATION_BYTES];
-    handle program = NULL;
-    declare_kernel(kernel, text);
-    ASK(clGetKernelInfo, kernel, CL_KERNEL_PROGRAM, program);
     APPEND_TEXT(KIND_KERNEL, text, .a = WORD(kernel), .b = WORD(program), .c = WORD(original),
-                .d = record_site(caller));
+                .d = made.site);
+    track_kernel(made, text, program, original);
 }
 
 void describe_kernel(handle kernel, void *caller) {
@@ -58,7 +55,7 @@ WRAPPER(handle, clCloneKernel, handle original, cl_int *status_out) {
     cl_int own_status = CL_SUCCESS, *status = status_out ?: &own_status;
     struct record *call = BEGIN(clCloneKernel, KIND_CALL);
     handle kernel = NEXT(clCloneKernel)(original, status);
-    if (end_call(call, *status) == CL_SUCCESS && is_recording())
+    if (end_call(call, *status) == CL_SUCCESS)
         describe(kernel, original, CALLER);
     return kernel;
 }
@@ -68,7 +65,7 @@ WRAPPER(cl_int, clCreateKernelsInProgram, handle program, cl_uint room, handle *
     cl_uint own_count = 0, *count = count_out ?: kernels ? &own_count : NULL;
     struct record *call = BEGIN(clCreateKernelsInProgram, KIND_CALL);
     cl_int status = end_call(call, NEXT(clCreateKernelsInProgram)(program, room, kernels, count));
-    if (status == CL_SUCCESS && kernels && is_recording())
+    if (status == CL_SUCCESS && kernels)
         for (cl_uint index = 0; index < *count && index < room; index++)
             describe(kernels[index], NULL, CALLER);
     return status;
@@ -91,13 +88,18 @@ WRAPPER(cl_int, clSetKernelArg, handle kernel, cl_uint index, size_t size, const
     /* `value` is safe to read only once the driver has accepted `size`. */
     if (status == CL_SUCCESS && value)
         call->c = argument_word(value, size);
+    if (status == CL_SUCCESS)
+        set_argument(kernel, index, size, value, false);
     return end_call(call, status);
 }
 
 WRAPPER(cl_int, clSetKernelArgSVMPointer, handle kernel, cl_uint index, const void *pointer) {
     struct record *call = BEGIN(clSetKernelArgSVMPointer, KIND_ARGUMENT, .flags = FLAG_ADDRESS,
                                 .a = WORD(kernel), .b = index, .c = WORD(pointer));
-    return end_call(call, NEXT(clSetKernelArgSVMPointer)(kernel, index, pointer));
+    cl_int status = end_call(call, NEXT(clSetKernelArgSVMPointer)(kernel, index, pointer));
+    if (status == CL_SUCCESS)
+        set_argument(kernel, index, sizeof pointer, &pointer, true);
+    return status;
 }
 
 WRAPPER(cl_int, clSetKernelExecInfo, handle kernel, cl_uint property, size_t size,
@@ -110,6 +112,21 @@ WRAPPER(cl_int, clSetKernelExecInfo, handle kernel, cl_uint property, size_t siz
     return status;
 }
 
+cl_int enqueue_launch(const struct launch *launch, EVENTS) {
+    if (launch->is_task)
+        return OWN(clEnqueueTask)(launch->queue, launch->kernel, wait_count, wait_list, event);
+    return OWN(clEnqueueNDRangeKernel)(launch->queue, launch->kernel, launch->dimensions,
+                                       launch->offset, launch->global, launch->local, wait_count,
+                                       wait_list, event);
+}
+
+static cl_int run_launch(struct command *command, const struct launch *launch, EVENTS) {
+    __auto_type enqueue = is_debugging()          ? launch_with_stops
+                          : syncd_inspector.rules ? launch_with_dumps
+                                                  : enqueue_launch;
+    return end_command(command, enqueue(launch, wait_count, wait_list, event));
+}
+
 WRAPPER(cl_int, clEnqueueNDRangeKernel, handle queue, handle kernel, cl_uint dimensions,
         const size_t *offset, const size_t *global, const size_t *local, EVENTS) {
     uint64_t work_items = 1, shape = record_shape(dimensions, offset, global, local);
@@ -117,20 +134,23 @@ WRAPPER(cl_int, clEnqueueNDRangeKernel, handle queue, handle kernel, cl_uint dim
         work_items *= global[axis];
     struct command command = BEGIN_COMMAND(clEnqueueNDRangeKernel, KIND_LAUNCH, .b = WORD(kernel),
                                            .c = work_items, .d = shape);
-    return ENQUEUE(clEnqueueNDRangeKernel, queue, kernel, dimensions, offset, global, local);
+    struct launch launch = {queue, kernel, dimensions, offset, global, local, .is_task = false};
+    return run_launch(&command, &launch, wait_count, wait_list, event_for(&command));
 }
 
 WRAPPER(cl_int, clEnqueueTask, handle queue, handle kernel, EVENTS) {
-    uint64_t shape = record_shape(1, NULL, &(size_t){1}, &(size_t){1});
+    static const size_t one = 1;
+    uint64_t shape = record_shape(1, NULL, &one, &one);
     struct command command =
         BEGIN_COMMAND(clEnqueueTask, KIND_LAUNCH, .b = WORD(kernel), .c = 1, .d = shape);
-    return ENQUEUE(clEnqueueTask, queue, kernel);
+    struct launch launch = {queue, kernel, 1, NULL, &one, &one, .is_task = true};
+    return run_launch(&command, &launch, wait_count, wait_list, event_for(&command));
 }
 
 WRAPPER(cl_int, clEnqueueNativeKernel, handle queue, void *function, void *arguments, size_t size,
         cl_uint count, const handle *buffers, const void **places, EVENTS) {
     struct command command = BEGIN_COMMAND(clEnqueueNativeKernel, KIND_COMMAND);
     for (cl_uint index = 0; buffers && index < count; index++)
-        note_access(buffers[index], FLAG_READS | FLAG_WRITES | FLAG_INEXACT, 0, WHOLE_BUFFER);
+        note_region(&command, buffers[index], FLAG_READS | FLAG_WRITES);
     return ENQUEUE(clEnqueueNativeKernel, queue, function, arguments, size, count, buffers, places);
 }

@@ -5,6 +5,8 @@
 
 #include "opencl.h"
 
+void *wrappers[SLOT_COUNT], *next_layer[SLOT_COUNT];
+
 #define PLAIN(slot, name, count)                                                                   \
     WRAPPER(cl_int, name, EACH_##count(void *)) {                                                  \
         struct record *call = BEGIN(name, KIND_CALL);                                              \
@@ -18,6 +20,8 @@
 #define QUERY(slot, name, count)                                                                   \
     WRAPPER(cl_int, name, OBJECTS_##count(void *), ANSWER) {                                       \
         struct record *call = BEGIN(name, KIND_CALL, .flags = FLAG_QUERY, .a = query);             \
+        if (query == CL_EVENT_COMMAND_TYPE)                                                        \
+            a1 = kernel_event_for(a1);                                                             \
         cl_int status = NEXT(name)(OBJECTS_##count(), query, room, value, size_out);               \
         if (status == CL_KERNEL_ARG_INFO_NOT_AVAILABLE ||                                          \
             (status == CL_INVALID_VALUE &&                                                         \
@@ -34,21 +38,25 @@
         struct record *call = BEGIN(name, KIND_CALL);                                              \
         handle created = NEXT(name)(EACH_##count());                                               \
         end_call(call, *status);                                                                   \
-        if (created && is_recording())                                                             \
+        if (created)                                                                               \
             describe(created, CALLER);                                                             \
         return created;                                                                            \
     }
 
+/* The inspector's table changes first, since another thread may be given the handle as soon as it
+ * is free. */
 #define COUNTING(slot, name, kind)                                                                 \
     WRAPPER(cl_int, name, handle object) {                                                         \
         struct record *call = BEGIN(name, kind, .a = WORD(object));                                \
+        count_reference(object, kind == KIND_RETAIN ? +1 : -1);                                    \
         return end_call(call, NEXT(name)(object));                                                 \
     }
 
-#define COMMAND(slot, name, count)                                                                 \
+#define COMMAND(slot, name, count, memory)                                                         \
     WRAPPER(cl_int, name, EACH_##count(void *), EVENTS) {                                          \
         handle queue = a1;                                                                         \
         struct command command = BEGIN_COMMAND(name, KIND_COMMAND);                                \
+        command.breakpoints = breakpoints_on(memory);                                              \
         return ENQUEUE(name, EACH_##count());                                                      \
     }
 
@@ -70,6 +78,16 @@ WRAPPER(void *, clGetExtensionFunctionAddress, const char *name) {
 
 WRAPPER(void *, clGetExtensionFunctionAddressForPlatform, handle platform, const char *name) {
     return note_extension(NEXT(clGetExtensionFunctionAddressForPlatform)(platform, name), name);
+}
+
+cl_int answer_query(const void *answer, size_t size, size_t room, void *value, size_t *size_out) {
+    if (value && room < size)
+        return CL_INVALID_VALUE;
+    if (value)
+        memcpy(value, answer, size);
+    if (size_out)
+        *size_out = size;
+    return CL_SUCCESS;
 }
 
 EXPORTED cl_int clGetLayerInfo(ANSWER) {
@@ -97,10 +115,11 @@ static void start_layer(void *const *next, cl_uint entries) {
     if (!start_recording(0))
         return;
     keep_loaded(next[SLOT_clGetPlatformIDs]);
-    /* Under a debugger no call is traced, and only call sites are recorded. */
-    void *const *chosen = start_inspector(next_layer) ? next_layer : wrappers;
+    start_inspector();
+    if (is_debugging())
+        record_only_sites();
     for (cl_uint slot = 0; slot < entries; slot++)
-        first_table[slot] = later_table[slot] = next[slot] ? chosen[slot] : NULL;
+        first_table[slot] = later_table[slot] = next[slot] ? wrappers[slot] : NULL;
     /* Each loader has its own list of drivers. */
     later_table[SLOT_clGetPlatformIDs] = NULL;
     await_timings_at_exit();

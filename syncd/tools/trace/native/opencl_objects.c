@@ -1,14 +1,41 @@
 /* The inspector's table of live queues, kernels and buffers. */
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
-#include "opencl_inspect.h"
+#include "opencl.h"
 
 enum { BUCKETS = 1 << 12 };
 
 EXPORTED struct inspector syncd_inspector = {.lock = PTHREAD_MUTEX_INITIALIZER};
 static struct object *buckets[BUCKETS];
 static size_t svm_count;
+
+static struct rules *map_rules(const char *path) {
+    int file = open(path, O_RDWR | O_CLOEXEC);
+    if (file < 0)
+        return NULL;
+    void *mapped =
+        mmap(NULL, lseek(file, 0, SEEK_END), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    close(file);
+    return mapped == MAP_FAILED ? NULL : mapped;
+}
+
+static void lock_table(void) {
+    pthread_mutex_lock(&syncd_inspector.lock);
+}
+
+static void unlock_table(void) {
+    pthread_mutex_unlock(&syncd_inspector.lock);
+}
+
+void start_inspector(void) {
+    const char *path = secure_getenv("SYNCD_TRACE_RULES");
+    if (path && (syncd_inspector.path = strdup(path)) && (syncd_inspector.rules = map_rules(path)))
+        pthread_atfork(lock_table, unlock_table, unlock_table);
+}
 
 static struct object **link_to(const void *object) {
     struct object **link = &buckets[hash_bytes(&object, sizeof object, 0) % BUCKETS];
@@ -46,19 +73,21 @@ static void remove_object(struct object *object) {
     free(object);
 }
 
-static void add_object(struct object fields, handle parent) {
-    struct object *object = malloc(sizeof *object);
+void track_object(struct object fields, handle parent) {
+    struct object *object = syncd_inspector.rules ? malloc(sizeof *object) : NULL;
     if (!object)
         return;
     *object = fields;
     object->references = 1;
-    pthread_mutex_lock(&syncd_inspector.lock);
+    lock_table();
     struct object *stale = find_object(fields.handle), *whole = parent ? find_object(parent) : NULL;
     if (fields.kind >= OBJECT_BUFFER)
         object->root = object->id = ++syncd_inspector.last_id;
     if (whole) {
         object->root = whole->root;
         object->offset += whole->offset;
+        /* A sub-buffer inherits this restriction, though not every driver reports that. */
+        object->flags |= whole->flags & (CL_MEM_HOST_WRITE_ONLY | CL_MEM_HOST_NO_ACCESS);
     }
     if (stale)
         remove_object(stale);
@@ -68,54 +97,17 @@ static void add_object(struct object fields, handle parent) {
     if (object->next)
         object->next->previous = object;
     syncd_inspector.objects = object;
-    pthread_mutex_unlock(&syncd_inspector.lock);
+    unlock_table();
 }
 
 void count_reference(handle held, int change) {
-    pthread_mutex_lock(&syncd_inspector.lock);
+    if (!syncd_inspector.rules)
+        return;
+    lock_table();
     struct object *object = find_object(held);
     if (object && (object->references += change) <= 0)
         remove_object(object);
-    pthread_mutex_unlock(&syncd_inspector.lock);
-}
-
-/* A dump's sites come from the tracing wrappers. */
-static uint64_t site_for_debugger(void) {
-    return syncd_inspector.rules->is_debugging ? record_site(NULL) : 0;
-}
-
-void track_queue(handle queue) {
-    struct object fields = {.kind = OBJECT_QUEUE, .handle = queue};
-    ASK(clGetCommandQueueInfo, queue, CL_QUEUE_CONTEXT, fields.context);
-    add_object(fields, NULL);
-}
-
-void track_memory(handle memory) {
-    struct object fields = {.handle = memory, .site = site_for_debugger()};
-    cl_uint type = CL_MEM_OBJECT_BUFFER;
-    handle parent = NULL;
-    ASK(clGetMemObjectInfo, memory, CL_MEM_TYPE, type);
-    ASK(clGetMemObjectInfo, memory, CL_MEM_FLAGS, fields.flags);
-    ASK(clGetMemObjectInfo, memory, CL_MEM_SIZE, fields.size);
-    ASK(clGetMemObjectInfo, memory, CL_MEM_CONTEXT, fields.context);
-    ASK(clGetMemObjectInfo, memory, CL_MEM_OFFSET, fields.offset);
-    ASK(clGetMemObjectInfo, memory, CL_MEM_ASSOCIATED_MEMOBJECT, parent);
-    /* A sub-buffer inherits this restriction, though not every driver reports that. */
-    cl_bitfield inherited = 0;
-    if (parent && ASK(clGetMemObjectInfo, parent, CL_MEM_FLAGS, inherited))
-        fields.flags |= inherited & (CL_MEM_HOST_WRITE_ONLY | CL_MEM_HOST_NO_ACCESS);
-    fields.kind = type == CL_MEM_OBJECT_BUFFER ? OBJECT_BUFFER : OBJECT_IMAGE;
-    add_object(fields, parent);
-}
-
-void track_svm(void *address, handle context, size_t size, cl_bitfield flags) {
-    struct object fields = {.kind = OBJECT_SVM,
-                            .handle = address,
-                            .context = context,
-                            .size = size,
-                            .flags = flags,
-                            .site = site_for_debugger()};
-    add_object(fields, NULL);
+    unlock_table();
 }
 
 /* The kernels of one program share one copy of its source. */
@@ -143,32 +135,34 @@ static struct definition *define(const char *text, const char *source, uint64_t 
     return syncd_inspector.definitions = added;
 }
 
-void track_kernel(handle kernel) {
-    struct object fields = {.kind = OBJECT_KERNEL, .handle = kernel};
-    char text[DECLARATION_BYTES];
-    handle program = NULL;
-    declare_kernel(kernel, text);
-    ASK(clGetKernelInfo, kernel, CL_KERNEL_PROGRAM, program);
-    ASK(clGetKernelInfo, kernel, CL_KERNEL_NUM_ARGS, fields.argument_count);
-    char *source = syncd_inspector.rules->is_debugging ? source_of(program) : NULL;
-    uint64_t site = site_for_debugger();
-    pthread_mutex_lock(&syncd_inspector.lock);
-    fields.definition = define(text, source ?: "", site);
-    pthread_mutex_unlock(&syncd_inspector.lock);
+void track_kernel(struct object fields, const char *declarations, handle program, handle original) {
+    if (!syncd_inspector.rules ||
+        !(fields.arguments = calloc(fields.argument_count + 1, sizeof *fields.arguments)))
+        return;
+    char *source = is_debugging() ? source_of(program) : NULL;
+    lock_table();
+    fields.definition = define(declarations, source ?: "", fields.site);
+    struct object *from = find_object(original);
+    if (from && from->argument_count == fields.argument_count)
+        memcpy(fields.arguments, from->arguments, from->argument_count * sizeof *from->arguments);
+    unlock_table();
     free(source);
-    if (fields.definition &&
-        (fields.arguments = calloc(fields.argument_count + 1, sizeof *fields.arguments)))
-        add_object(fields, NULL);
+    if (fields.definition)
+        track_object(fields, NULL);
+    else
+        free(fields.arguments);
 }
 
 void set_argument(handle held, cl_uint index, size_t size, const void *value, bool is_svm) {
+    if (!syncd_inspector.rules)
+        return;
     struct argument argument = {.is_set = true, .has_value = value != NULL, .size = size};
     void *address = NULL;
     if (value && size <= sizeof argument.value)
         memcpy(argument.value, value, size);
     if (size == sizeof address)
         memcpy(&address, argument.value, sizeof address);
-    pthread_mutex_lock(&syncd_inspector.lock);
+    lock_table();
     struct object *kernel = find_object(held);
     struct object *memory = !address ? NULL : is_svm ? find_memory(address) : find_object(address);
     if (kernel && index < kernel->argument_count) {
@@ -181,13 +175,5 @@ void set_argument(handle held, cl_uint index, size_t size, const void *value, bo
         }
         kernel->arguments[index] = argument;
     }
-    pthread_mutex_unlock(&syncd_inspector.lock);
-}
-
-void copy_arguments(handle kernel, handle original) {
-    pthread_mutex_lock(&syncd_inspector.lock);
-    struct object *to = find_object(kernel), *from = find_object(original);
-    if (to && from && to->argument_count == from->argument_count)
-        memcpy(to->arguments, from->arguments, to->argument_count * sizeof *to->arguments);
-    pthread_mutex_unlock(&syncd_inspector.lock);
+    unlock_table();
 }

@@ -1,4 +1,5 @@
 /* Records of programs, and of the logs of builds that fail. */
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "opencl.h"
@@ -15,6 +16,8 @@ char *source_of(handle program) {
 }
 
 void describe_program(handle program, void *caller) {
+    if (!is_recording())
+        return;
     char *source = source_of(program);
     APPEND_TEXT(KIND_PROGRAM, source, .a = WORD(program), .d = record_site(caller));
     free(source);
@@ -50,31 +53,60 @@ static cl_int end_build(struct record *call, handle program, cl_int status) {
     return status;
 }
 
+/* The inspector needs the types of a kernel's parameters, which some drivers give only if it was
+ * built with this option. NULL in an ordinary trace. */
+static char *with_types(const char *options) {
+    char *extended;
+    if (!syncd_inspector.rules || asprintf(&extended, "%s -cl-kernel-arg-info", options ?: "") < 0)
+        return NULL;
+    return extended;
+}
+
 WRAPPER(cl_int, clBuildProgram, handle program, cl_uint count, const handle *devices,
         const char *options, void *notify, void *data) {
     struct record *call = BEGIN(clBuildProgram, KIND_CALL);
-    return end_build(call, program,
-                     NEXT(clBuildProgram)(program, count, devices, options, notify, data));
+    char *source = syncd_inspector.rules ? source_of(program) : NULL;
+    char *extended = source ? with_types(options) : NULL;
+    cl_int status =
+        NEXT(clBuildProgram)(program, count, devices, extended ?: options, notify, data);
+    /* A second attempt would call the program's callback twice. */
+    if (extended && !notify && status == CL_INVALID_BUILD_OPTIONS)
+        status = NEXT(clBuildProgram)(program, count, devices, options, notify, data);
+    free(extended);
+    free(source);
+    return end_build(call, program, status);
 }
 
+/* Every driver that has this call has the option too. */
 WRAPPER(cl_int, clCompileProgram, handle program, cl_uint count, const handle *devices,
         const char *options, cl_uint header_count, const handle *headers, const char **names,
         void *notify, void *data) {
     struct record *call = BEGIN(clCompileProgram, KIND_CALL);
-    return end_build(call, program,
-                     NEXT(clCompileProgram)(program, count, devices, options, header_count, headers,
-                                            names, notify, data));
+    char *extended = with_types(options);
+    cl_int status = NEXT(clCompileProgram)(program, count, devices, extended ?: options,
+                                           header_count, headers, names, notify, data);
+    free(extended);
+    return end_build(call, program, status);
 }
 
+/* It is no linker option in the standard, but PoCL needs it here too. */
 WRAPPER(handle, clLinkProgram, handle context, cl_uint count, const handle *devices,
         const char *options, cl_uint input_count, const handle *inputs, void *notify, void *data,
         cl_int *status_out) {
     cl_int own_status = CL_SUCCESS, *status = status_out ?: &own_status;
     struct record *call = BEGIN(clLinkProgram, KIND_CALL);
-    handle program = NEXT(clLinkProgram)(context, count, devices, options, input_count, inputs,
-                                         notify, data, status);
+    char *extended = notify ? NULL : with_types(options);
+    handle program = NEXT(clLinkProgram)(context, count, devices, extended ?: options, input_count,
+                                         inputs, notify, data, status);
+    if (extended && *status != CL_SUCCESS) {
+        if (program)
+            OWN(clReleaseProgram)(program);
+        program = NEXT(clLinkProgram)(context, count, devices, options, input_count, inputs, notify,
+                                      data, status);
+    }
+    free(extended);
     end_build(call, program, *status);
-    if (program && is_recording())
+    if (program)
         describe_program(program, CALLER);
     return program;
 }

@@ -73,11 +73,13 @@ static bool should_force_profiling(handle context, handle device, cl_bitfield pr
            !always_profiles(context, device);
 }
 
-static handle record_queue(handle queue, handle device, cl_bitfield properties,
+static handle record_queue(handle queue, handle context, handle device, cl_bitfield properties,
                            const struct request *request) {
-    if (queue)
-        remember(queue, request);
-    if (!queue || !is_recording() || properties & CL_QUEUE_ON_DEVICE)
+    if (!queue)
+        return NULL;
+    remember(queue, request);
+    track_object((struct object){.kind = OBJECT_QUEUE, .handle = queue, .context = context}, NULL);
+    if (!is_recording() || properties & CL_QUEUE_ON_DEVICE)
         return queue;
     describe_device(device);
     APPEND(KIND_QUEUE, .a = WORD(queue), .b = WORD(device),
@@ -98,7 +100,7 @@ WRAPPER(handle, clCreateCommandQueue, handle context, handle device, cl_bitfield
     if (!queue)
         queue = NEXT(clCreateCommandQueue)(context, device, properties, status);
     end_call(call, *status);
-    return record_queue(queue, device, properties, &request);
+    return record_queue(queue, context, device, properties, &request);
 }
 
 /* Copies the list, and returns the place of its flags, which are added if it has none.
@@ -150,7 +152,7 @@ WRAPPER(handle, clCreateCommandQueueWithProperties, handle context, handle devic
     if (!queue)
         queue = NEXT(clCreateCommandQueueWithProperties)(context, device, list, status);
     end_call(call, *status);
-    return record_queue(queue, device, flags ? *flags : 0, &request);
+    return record_queue(queue, context, device, flags ? *flags : 0, &request);
 }
 
 static cl_int query_queue(handle queue, ANSWER) {
@@ -194,5 +196,6 @@ WRAPPER(cl_int, clGetEventProfilingInfo, handle event, ANSWER) {
     if (ASK(clGetEventInfo, event, CL_EVENT_COMMAND_QUEUE, queue) &&
         request_for(queue).hides_profiling)
         return end_call(call, CL_PROFILING_INFO_NOT_AVAILABLE);
+    event = kernel_event_for(event);
     return end_call(call, NEXT(clGetEventProfilingInfo)(event, query, room, value, size_out));
 }

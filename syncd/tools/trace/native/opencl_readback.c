@@ -2,7 +2,7 @@
  * be waiting for a user event that the program has yet to set. */
 #include <time.h>
 
-#include "opencl_inspect.h"
+#include "opencl.h"
 
 enum { POLL_NS = 1000 * 1000 };
 
@@ -12,7 +12,7 @@ void pause_briefly(void) {
 
 cl_int await_event(handle queue, handle event, uint64_t deadline) {
     cl_int state = 1;
-    DRIVER(clFlush)(queue);
+    OWN(clFlush)(queue);
     while (ASK(clGetEventInfo, event, CL_EVENT_COMMAND_EXECUTION_STATUS, state) &&
            state > CL_COMPLETE && host_time() < deadline)
         pause_briefly();
@@ -46,8 +46,8 @@ static cl_int read_buffer(struct chain *chain, handle buffer, size_t offset, siz
                           void *host) {
     handle event;
     return extend_chain(chain,
-                        DRIVER(clEnqueueReadBuffer)(chain->queue, buffer, false, offset, size, host,
-                                                    IN_CHAIN(chain, event)),
+                        OWN(clEnqueueReadBuffer)(chain->queue, buffer, false, offset, size, host,
+                                                 IN_CHAIN(chain, event)),
                         &event);
 }
 
@@ -56,22 +56,22 @@ cl_int read_back(struct chain *chain, const struct object *memory, size_t offset
     handle event;
     if (memory->kind == OBJECT_SVM)
         return extend_chain(chain,
-                            DRIVER(clEnqueueSVMMemcpy)(chain->queue, false, host,
-                                                       (char *)memory->handle + offset, size,
-                                                       IN_CHAIN(chain, event)),
+                            OWN(clEnqueueSVMMemcpy)(chain->queue, false, host,
+                                                    (char *)memory->handle + offset, size,
+                                                    IN_CHAIN(chain, event)),
                             &event);
     if (!(memory->flags & (CL_MEM_HOST_WRITE_ONLY | CL_MEM_HOST_NO_ACCESS)))
         return read_buffer(chain, memory->handle, offset, size, host);
     /* The host may not read this buffer, but it may read a copy. */
     cl_int status;
-    handle copy = DRIVER(clCreateBuffer)(memory->context, 0, size, NULL, &status);
+    handle copy = OWN(clCreateBuffer)(memory->context, 0, size, NULL, &status);
     if (!copy)
         return status;
     status = extend_chain(chain,
-                          DRIVER(clEnqueueCopyBuffer)(chain->queue, memory->handle, copy, offset, 0,
-                                                      size, IN_CHAIN(chain, event)),
+                          OWN(clEnqueueCopyBuffer)(chain->queue, memory->handle, copy, offset, 0,
+                                                   size, IN_CHAIN(chain, event)),
                           &event)
                  ?: read_buffer(chain, copy, 0, size, host);
-    DRIVER(clReleaseMemObject)(copy);
+    OWN(clReleaseMemObject)(copy);
     return status;
 }

@@ -25,6 +25,7 @@ static uint64_t timestamp_of(handle event, cl_uint moment) {
 }
 
 static void record_execution(handle event, cl_int status, void *slot_and_bucket) {
+    event = kernel_event_for(event);
     APPEND(
         KIND_EXECUTION, .status = status, .start = timestamp_of(event, CL_PROFILING_COMMAND_START),
         .end = timestamp_of(event, CL_PROFILING_COMMAND_END), .a = WORD(slot_and_bucket) / BUCKETS,

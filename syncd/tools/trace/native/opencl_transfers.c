@@ -15,11 +15,6 @@ static uint64_t image_bytes(handle image, const size_t *region) {
     return pixel * volume_of(region);
 }
 
-/* Rectangles and images have gaps, so they count as an unknown part of the buffer. */
-static void note_region(handle memory, uint32_t flags) {
-    note_access(memory, flags | FLAG_INEXACT, 0, WHOLE_BUFFER);
-}
-
 static uint32_t access_through_map(cl_bitfield flags) {
     if (flags & CL_MAP_WRITE_INVALIDATE_REGION)
         return FLAG_WRITES;
@@ -29,29 +24,29 @@ static uint32_t access_through_map(cl_bitfield flags) {
 WRAPPER(cl_int, clEnqueueReadBuffer, handle queue, handle buffer, cl_uint blocking, size_t offset,
         size_t size, void *host, EVENTS) {
     struct command command = BEGIN_TRANSFER(clEnqueueReadBuffer, DEVICE_TO_HOST, size, blocking);
-    note_access(buffer, FLAG_READS, offset, size);
+    note_access(&command, buffer, FLAG_READS, offset, size);
     return ENQUEUE(clEnqueueReadBuffer, queue, buffer, blocking, offset, size, host);
 }
 
 WRAPPER(cl_int, clEnqueueWriteBuffer, handle queue, handle buffer, cl_uint blocking, size_t offset,
         size_t size, const void *host, EVENTS) {
     struct command command = BEGIN_TRANSFER(clEnqueueWriteBuffer, HOST_TO_DEVICE, size, blocking);
-    note_access(buffer, FLAG_WRITES, offset, size);
+    note_access(&command, buffer, FLAG_WRITES, offset, size);
     return ENQUEUE(clEnqueueWriteBuffer, queue, buffer, blocking, offset, size, host);
 }
 
 WRAPPER(cl_int, clEnqueueCopyBuffer, handle queue, handle from, handle to, size_t from_offset,
         size_t to_offset, size_t size, EVENTS) {
     struct command command = BEGIN_TRANSFER(clEnqueueCopyBuffer, DEVICE_TO_DEVICE, size, false);
-    note_access(from, FLAG_READS, from_offset, size);
-    note_access(to, FLAG_WRITES, to_offset, size);
+    note_access(&command, from, FLAG_READS, from_offset, size);
+    note_access(&command, to, FLAG_WRITES, to_offset, size);
     return ENQUEUE(clEnqueueCopyBuffer, queue, from, to, from_offset, to_offset, size);
 }
 
 WRAPPER(cl_int, clEnqueueFillBuffer, handle queue, handle buffer, const void *pattern,
         size_t pattern_size, size_t offset, size_t size, EVENTS) {
     struct command command = BEGIN_TRANSFER(clEnqueueFillBuffer, FILL, size, false);
-    note_access(buffer, FLAG_WRITES, offset, size);
+    note_access(&command, buffer, FLAG_WRITES, offset, size);
     return ENQUEUE(clEnqueueFillBuffer, queue, buffer, pattern, pattern_size, offset, size);
 }
 
@@ -59,7 +54,8 @@ WRAPPER(void *, clEnqueueMapBuffer, handle queue, handle buffer, cl_uint blockin
         cl_bitfield flags, size_t offset, size_t size, EVENTS, cl_int *status_out) {
     cl_int own_status = CL_SUCCESS, *status = status_out ?: &own_status;
     struct command command = BEGIN_TRANSFER(clEnqueueMapBuffer, MAP, size, blocking);
-    note_access(buffer, access_through_map(flags), offset, size);
+    note_access(&command, buffer, access_through_map(flags), offset, size);
+    stop_before("clEnqueueMapBuffer", command.breakpoints);
     void *mapped = NEXT(clEnqueueMapBuffer)(queue, buffer, blocking, flags, offset, size,
                                             wait_count, wait_list, event_for(&command), status);
     end_command(&command, *status);
@@ -71,7 +67,7 @@ WRAPPER(cl_int, clEnqueueReadBufferRect, handle queue, handle buffer, cl_uint bl
         size_t slice, size_t host_row, size_t host_slice, void *host, EVENTS) {
     struct command command =
         BEGIN_TRANSFER(clEnqueueReadBufferRect, DEVICE_TO_HOST, volume_of(region), blocking);
-    note_region(buffer, FLAG_READS);
+    note_region(&command, buffer, FLAG_READS);
     return ENQUEUE(clEnqueueReadBufferRect, queue, buffer, blocking, origin, host_origin, region,
                    row, slice, host_row, host_slice, host);
 }
@@ -81,7 +77,7 @@ WRAPPER(cl_int, clEnqueueWriteBufferRect, handle queue, handle buffer, cl_uint b
         size_t slice, size_t host_row, size_t host_slice, const void *host, EVENTS) {
     struct command command =
         BEGIN_TRANSFER(clEnqueueWriteBufferRect, HOST_TO_DEVICE, volume_of(region), blocking);
-    note_region(buffer, FLAG_WRITES);
+    note_region(&command, buffer, FLAG_WRITES);
     return ENQUEUE(clEnqueueWriteBufferRect, queue, buffer, blocking, origin, host_origin, region,
                    row, slice, host_row, host_slice, host);
 }
@@ -91,8 +87,8 @@ WRAPPER(cl_int, clEnqueueCopyBufferRect, handle queue, handle from, handle to,
         size_t from_slice, size_t to_row, size_t to_slice, EVENTS) {
     struct command command =
         BEGIN_TRANSFER(clEnqueueCopyBufferRect, DEVICE_TO_DEVICE, volume_of(region), false);
-    note_region(from, FLAG_READS);
-    note_region(to, FLAG_WRITES);
+    note_region(&command, from, FLAG_READS);
+    note_region(&command, to, FLAG_WRITES);
     return ENQUEUE(clEnqueueCopyBufferRect, queue, from, to, from_origin, to_origin, region,
                    from_row, from_slice, to_row, to_slice);
 }
@@ -101,7 +97,7 @@ WRAPPER(cl_int, clEnqueueReadImage, handle queue, handle image, cl_uint blocking
         const size_t *origin, const size_t *region, size_t row, size_t slice, void *host, EVENTS) {
     struct command command =
         BEGIN_TRANSFER(clEnqueueReadImage, DEVICE_TO_HOST, image_bytes(image, region), blocking);
-    note_region(image, FLAG_READS);
+    note_region(&command, image, FLAG_READS);
     return ENQUEUE(clEnqueueReadImage, queue, image, blocking, origin, region, row, slice, host);
 }
 
@@ -110,7 +106,7 @@ WRAPPER(cl_int, clEnqueueWriteImage, handle queue, handle image, cl_uint blockin
         EVENTS) {
     struct command command =
         BEGIN_TRANSFER(clEnqueueWriteImage, HOST_TO_DEVICE, image_bytes(image, region), blocking);
-    note_region(image, FLAG_WRITES);
+    note_region(&command, image, FLAG_WRITES);
     return ENQUEUE(clEnqueueWriteImage, queue, image, blocking, origin, region, row, slice, host);
 }
 
@@ -118,8 +114,8 @@ WRAPPER(cl_int, clEnqueueCopyImage, handle queue, handle from, handle to, const 
         const size_t *to_origin, const size_t *region, EVENTS) {
     struct command command =
         BEGIN_TRANSFER(clEnqueueCopyImage, DEVICE_TO_DEVICE, image_bytes(from, region), false);
-    note_region(from, FLAG_READS);
-    note_region(to, FLAG_WRITES);
+    note_region(&command, from, FLAG_READS);
+    note_region(&command, to, FLAG_WRITES);
     return ENQUEUE(clEnqueueCopyImage, queue, from, to, from_origin, to_origin, region);
 }
 
@@ -128,8 +124,8 @@ WRAPPER(cl_int, clEnqueueCopyImageToBuffer, handle queue, handle image, handle b
     uint64_t size = image_bytes(image, region);
     struct command command =
         BEGIN_TRANSFER(clEnqueueCopyImageToBuffer, DEVICE_TO_DEVICE, size, false);
-    note_region(image, FLAG_READS);
-    note_access(buffer, FLAG_WRITES, offset, size);
+    note_region(&command, image, FLAG_READS);
+    note_access(&command, buffer, FLAG_WRITES, offset, size);
     return ENQUEUE(clEnqueueCopyImageToBuffer, queue, image, buffer, origin, region, offset);
 }
 
@@ -138,8 +134,8 @@ WRAPPER(cl_int, clEnqueueCopyBufferToImage, handle queue, handle buffer, handle 
     uint64_t size = image_bytes(image, region);
     struct command command =
         BEGIN_TRANSFER(clEnqueueCopyBufferToImage, DEVICE_TO_DEVICE, size, false);
-    note_access(buffer, FLAG_READS, offset, size);
-    note_region(image, FLAG_WRITES);
+    note_access(&command, buffer, FLAG_READS, offset, size);
+    note_region(&command, image, FLAG_WRITES);
     return ENQUEUE(clEnqueueCopyBufferToImage, queue, buffer, image, offset, origin, region);
 }
 
@@ -147,7 +143,7 @@ WRAPPER(cl_int, clEnqueueFillImage, handle queue, handle image, const void *colo
         const size_t *origin, const size_t *region, EVENTS) {
     struct command command =
         BEGIN_TRANSFER(clEnqueueFillImage, FILL, image_bytes(image, region), false);
-    note_region(image, FLAG_WRITES);
+    note_region(&command, image, FLAG_WRITES);
     return ENQUEUE(clEnqueueFillImage, queue, image, colour, origin, region);
 }
 
@@ -157,7 +153,8 @@ WRAPPER(void *, clEnqueueMapImage, handle queue, handle image, cl_uint blocking,
     cl_int own_status = CL_SUCCESS, *status = status_out ?: &own_status;
     struct command command =
         BEGIN_TRANSFER(clEnqueueMapImage, MAP, image_bytes(image, region), blocking);
-    note_region(image, access_through_map(flags));
+    note_region(&command, image, access_through_map(flags));
+    stop_before("clEnqueueMapImage", command.breakpoints);
     void *mapped =
         NEXT(clEnqueueMapImage)(queue, image, blocking, flags, origin, region, row, slice,
                                 wait_count, wait_list, event_for(&command), status);
@@ -169,21 +166,21 @@ WRAPPER(void *, clEnqueueMapImage, handle queue, handle image, cl_uint blocking,
 WRAPPER(cl_int, clEnqueueSVMMemcpy, handle queue, cl_uint blocking, void *to, const void *from,
         size_t size, EVENTS) {
     struct command command = BEGIN_TRANSFER(clEnqueueSVMMemcpy, UNKNOWN, size, blocking);
-    note_access(from, FLAG_ADDRESS | FLAG_READS, 0, size);
-    note_access(to, FLAG_ADDRESS | FLAG_WRITES, 0, size);
+    note_access(&command, from, FLAG_ADDRESS | FLAG_READS, 0, size);
+    note_access(&command, to, FLAG_ADDRESS | FLAG_WRITES, 0, size);
     return ENQUEUE(clEnqueueSVMMemcpy, queue, blocking, to, from, size);
 }
 
 WRAPPER(cl_int, clEnqueueSVMMemFill, handle queue, void *pointer, const void *pattern,
         size_t pattern_size, size_t size, EVENTS) {
     struct command command = BEGIN_TRANSFER(clEnqueueSVMMemFill, FILL, size, false);
-    note_access(pointer, FLAG_ADDRESS | FLAG_WRITES, 0, size);
+    note_access(&command, pointer, FLAG_ADDRESS | FLAG_WRITES, 0, size);
     return ENQUEUE(clEnqueueSVMMemFill, queue, pointer, pattern, pattern_size, size);
 }
 
 WRAPPER(cl_int, clEnqueueSVMMap, handle queue, cl_uint blocking, cl_bitfield flags, void *pointer,
         size_t size, EVENTS) {
     struct command command = BEGIN_TRANSFER(clEnqueueSVMMap, MAP, size, blocking);
-    note_access(pointer, FLAG_ADDRESS | access_through_map(flags), 0, size);
+    note_access(&command, pointer, FLAG_ADDRESS | access_through_map(flags), 0, size);
     return ENQUEUE(clEnqueueSVMMap, queue, blocking, flags, pointer, size);
 }

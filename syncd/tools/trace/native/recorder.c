@@ -21,6 +21,7 @@ enum { FIELDS_OFFSET = offsetof(struct record, call) };
 
 static char path[PATH_MAX];
 static struct header *header;
+static bool sites_only;
 static uint32_t process_flags, forked_from;
 static _Atomic uint32_t process_number;
 static pthread_mutex_t process_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -35,7 +36,11 @@ uint64_t host_time(void) {
 }
 
 bool is_recording(void) {
-    return header && !atomic_load_explicit(&header->stopped, memory_order_relaxed);
+    return header && !sites_only && !atomic_load_explicit(&header->stopped, memory_order_relaxed);
+}
+
+void record_only_sites(void) {
+    sites_only = true;
 }
 
 static struct record *stop(enum stop reason) {
@@ -124,7 +129,7 @@ static void record_thread(void) {
 }
 
 struct record *append(enum kind kind, const struct record *fields, const char *text) {
-    if (!is_recording())
+    if (!is_recording() && !(sites_only && kind == KIND_SITE))
         return &scratch;
     if (!thread_number)
         record_thread();

@@ -15,6 +15,8 @@
 /* False when this process is not being traced. */
 bool start_recording(uint32_t process_flags);
 bool is_recording(void);
+/* Stops this process's recording, except of call sites. */
+void record_only_sites(void);
 uint64_t host_time(void);
 
 /* Never fails: once recording has stopped, the result is a scratch record in slot 0. */
