@@ -17,7 +17,7 @@ from syncd.client.client import Client
 from syncd.errors import DriverFailed, InvalidInput
 from syncd.models import AcceleratorInfo, Kind
 from syncd.opencl.children import DEFAULT_SILENCE_SECONDS
-from syncd.tools.bench.output import print_figures, print_figures_csv, show_progress
+from syncd.tools.bench.output import print_figures, print_figures_csv
 from syncd.tools.bench.plan import (
     LOOPING_TESTS,
     MAX_ITERATIONS,
@@ -141,10 +141,7 @@ async def bench(
             # One at a time, since devices share the host's processors, memory and links.
             for each in devices:
                 baseline = _baseline_for(old, each, alone=len(devices) == 1) if old else None
-                with show_progress(each, plan) as advance:
-                    result = await benchmark(
-                        each, plan, silence_seconds=timeout, on_progress=advance
-                    )
+                result = await benchmark(each, plan, silence_seconds=timeout)
                 results.append(compare(baseline, result) if baseline else result)
                 if not (as_csv or as_json):
                     print_figures(results[-1], baseline, first=len(results) == 1)

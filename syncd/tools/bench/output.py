@@ -3,12 +3,9 @@
 import math
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
-from syncd.cli.output import note, print_csv, print_line, print_table
-from syncd.models import AcceleratorInfo
-from syncd.tools.bench.plan import Plan
+from syncd.cli.output import print_csv, print_line, print_table
 from syncd.tools.bench.results import DeviceResult, Figure
 from syncd.util.text import count_of, format_size
 
@@ -28,37 +25,6 @@ _CSV_FIELDS = (
     *("limit", "kernel", "timer", "host_slowdown"),
 )
 _CSV_CHANGE = ("old_median", "ratio", "verdict")
-
-
-@contextmanager
-def show_progress(
-    device: AcceleratorInfo, plan: Plan
-) -> Iterator[Callable[[str, Figure | None], None]]:
-    """A bar on a terminal, and elsewhere a line for each test."""
-    if not sys.stderr.isatty():
-
-        def announce(test: str, figure: Figure | None) -> None:
-            if figure is None:
-                note(f"{device.label}: {test} ({plan.tests.index(test) + 1}/{len(plan.tests)})")
-
-        yield announce
-        return
-
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
-
-    columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
-    # Drawing on a timer would take a processor from the device in mid-sample.
-    with Progress(
-        *columns, console=Console(stderr=True), transient=True, auto_refresh=False
-    ) as bar:
-        task = bar.add_task(device.label, total=len(plan.tests))
-
-        def advance(test: str, figure: Figure | None) -> None:
-            words = f"{device.label}: {test}" + (f", {figure.name}" if figure else "")
-            bar.update(task, completed=plan.tests.index(test), description=words, refresh=True)
-
-        yield advance
 
 
 def print_figures(result: DeviceResult, baseline: DeviceResult | None, *, first: bool) -> None:

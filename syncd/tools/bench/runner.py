@@ -1,10 +1,11 @@
 """Benchmark one device in a child, and collect what it sends."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
+from syncd.cli.output import note
 from syncd.models import AcceleratorInfo
 from syncd.opencl.children import DEFAULT_SILENCE_SECONDS, work_on_device
 from syncd.tools.bench.plan import Plan
@@ -12,13 +13,9 @@ from syncd.tools.bench.results import DeviceResult, Figure
 
 
 async def benchmark(
-    device: AcceleratorInfo,
-    plan: Plan,
-    *,
-    silence_seconds: float = DEFAULT_SILENCE_SECONDS,
-    on_progress: Callable[[str, Figure | None], None] = lambda test, figure: None,
+    device: AcceleratorInfo, plan: Plan, *, silence_seconds: float = DEFAULT_SILENCE_SECONDS
 ) -> DeviceResult:
-    """A driver failure is returned in the result. `on_progress` gets each test and figure."""
+    """A driver failure is returned in the result. Each test is announced on stderr."""
     figures: list[Figure] = []
     skipped: list[str] = []
     test = ""
@@ -27,10 +24,9 @@ async def benchmark(
         nonlocal test
         if "test" in message:
             test = message["test"]
-            on_progress(test, None)
+            note(f"{device.label}: {test} ({plan.tests.index(test) + 1}/{len(plan.tests)})")
         elif "figure" in message:
             figures.append(Figure.from_samples(test=test, **message["figure"]))
-            on_progress(test, figures[-1])
         elif "skipped" in message:
             skipped.append(message["skipped"])
 
