@@ -89,6 +89,17 @@ def test_a_stop_at_each_use_of_a_buffer_or_its_parts(debugged, c_program):
     ]
 
 
+def test_maps_migrations_and_cloned_kernels_stop_too(debugged, c_program):
+    breakpoints = [f"ocl break buffer {number}" for number in (5, 10, 12)]
+    code, out = debugged([c_program("idioms")], *breakpoints, "run", *["continue"] * 15)
+    assert code == 0
+    assert re.findall(r"before clEnqueue(\w+)", out) == [
+        *["MapBuffer", "UnmapMemObject", "NDRangeKernel"] * 2,
+        *("FillBuffer", "WriteBufferRect", "CopyBufferRect", "CopyImageToBuffer"),
+        *("ReadBufferRect", "MigrateMemObjects", "SVMMemcpy", "NDRangeKernel", "SVMMemcpy"),
+    ]
+
+
 def test_pyopencl_through_the_installed_program(trace_environment, tmp_path):
     script = tmp_path / "script"
     script.write_text(f"#!{sys.executable}\n{(TRACED_PROGRAMS / 'floats.py').read_text()}")

@@ -76,10 +76,10 @@ char *source_of(handle program);
 
 void describe_drivers_once(void);
 void describe_device(handle device);
-void describe_memory(handle memory, void *caller);
-void describe_shared_memory(handle memory, void *caller);
+void describe_memory(handle memory, void *caller, uint32_t flags);
 void describe_program(handle program, void *caller);
-void describe_kernel(handle kernel, void *caller);
+/* `original` is the kernel that this one is a clone of, or NULL. */
+void describe_kernel(handle kernel, void *caller, handle original);
 void describe_user_event(handle event, void *caller);
 extern _Atomic bool has_user_events;
 

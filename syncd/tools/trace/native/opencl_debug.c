@@ -100,6 +100,7 @@ static uint64_t rules_for_launch(const struct object *kernel, uint64_t number) {
 uint64_t breakpoints_on(const void *memory) {
     if (!memory || !is_debugging())
         return 0;
+    wait_for_read();
     pthread_mutex_lock(&syncd_inspector.lock);
     uint64_t matched = rules_for_memory(find_memory(memory));
     pthread_mutex_unlock(&syncd_inspector.lock);
@@ -107,7 +108,6 @@ uint64_t breakpoints_on(const void *memory) {
 }
 
 void stop_before(const char *call, uint64_t breakpoints) {
-    wait_for_read();
     if (breakpoints)
         stop(&(struct stop_point){.rules = breakpoints, .call = call});
 }

@@ -125,6 +125,6 @@ handle kernel_event_for(handle event);
 cl_int launch_with_stops(const struct launch *launch, EVENTS);
 /* Shared virtual memory cannot be retained, so freeing it waits until gdb has read it. */
 void forget_svm(void *address);
-/* A bit for each rule that watches this memory. */
+/* A bit for each rule that watches this memory. It first waits for any read of gdb's to end. */
 uint64_t breakpoints_on(const void *memory);
 void stop_before(const char *call, uint64_t breakpoints);

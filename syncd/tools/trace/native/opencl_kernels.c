@@ -28,7 +28,7 @@ static bool declare_parameter(handle kernel, cl_uint index, char *text, size_t r
 }
 
 /* The text has the kernel's name, and then a line for each parameter: empty if nothing is known. */
-static void describe(handle kernel, handle original, void *caller) {
+void describe_kernel(handle kernel, void *caller, handle original) {
     struct object made = {.kind = OBJECT_KERNEL, .handle = kernel, .site = record_site(caller)};
     char text[DECLARATION_BYTES] = "";
     handle program = NULL;
@@ -47,19 +47,6 @@ static void describe(handle kernel, handle original, void *caller) {
     track_kernel(made, text, program, original);
 }
 
-void describe_kernel(handle kernel, void *caller) {
-    describe(kernel, NULL, caller);
-}
-
-WRAPPER(handle, clCloneKernel, handle original, cl_int *status_out) {
-    cl_int own_status = CL_SUCCESS, *status = status_out ?: &own_status;
-    struct record *call = BEGIN(clCloneKernel, KIND_CALL);
-    handle kernel = NEXT(clCloneKernel)(original, status);
-    if (end_call(call, *status) == CL_SUCCESS)
-        describe(kernel, original, CALLER);
-    return kernel;
-}
-
 WRAPPER(cl_int, clCreateKernelsInProgram, handle program, cl_uint room, handle *kernels,
         cl_uint *count_out) {
     cl_uint own_count = 0, *count = count_out ?: kernels ? &own_count : NULL;
@@ -67,7 +54,7 @@ WRAPPER(cl_int, clCreateKernelsInProgram, handle program, cl_uint room, handle *
     cl_int status = end_call(call, NEXT(clCreateKernelsInProgram)(program, room, kernels, count));
     if (status == CL_SUCCESS && kernels)
         for (cl_uint index = 0; index < *count && index < room; index++)
-            describe(kernels[index], NULL, CALLER);
+            describe_kernel(kernels[index], CALLER, NULL);
     return status;
 }
 

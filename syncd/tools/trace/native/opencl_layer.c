@@ -32,14 +32,14 @@ void *wrappers[SLOT_COUNT], *next_layer[SLOT_COUNT];
 
 /* The last argument says where the status goes. The object is described after the call has
  * returned: only then is it certain that the handle's earlier owner has been released. */
-#define CREATING(slot, name, count, describe)                                                      \
+#define CREATING(slot, name, count, describe, ...)                                                 \
     WRAPPER(handle, name, EACH_##count(void *)) {                                                  \
         cl_int own_status = CL_SUCCESS, *status = a##count = a##count ?: &own_status;              \
         struct record *call = BEGIN(name, KIND_CALL);                                              \
         handle created = NEXT(name)(EACH_##count());                                               \
         end_call(call, *status);                                                                   \
         if (created)                                                                               \
-            describe(created, CALLER);                                                             \
+            describe(created, CALLER, ##__VA_ARGS__);                                              \
         return created;                                                                            \
     }
 

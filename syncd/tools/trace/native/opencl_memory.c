@@ -8,7 +8,7 @@ static uint32_t flags_of(cl_bitfield memory_flags) {
            (memory_flags & CL_MEM_USE_HOST_PTR ? FLAG_FILLED | FLAG_SHARED : 0);
 }
 
-static void describe(handle memory, uint32_t flags, void *caller) {
+void describe_memory(handle memory, void *caller, uint32_t flags) {
     struct object made = {.handle = memory, .site = record_site(caller)};
     cl_uint type = CL_MEM_OBJECT_BUFFER;
     handle parent = NULL;
@@ -25,14 +25,6 @@ static void describe(handle memory, uint32_t flags, void *caller) {
         APPEND(KIND_SUB_BUFFER, .a = WORD(memory), .b = WORD(parent), .c = made.offset);
     }
     track_object(made, parent);
-}
-
-void describe_memory(handle memory, void *caller) {
-    describe(memory, 0, caller);
-}
-
-void describe_shared_memory(handle memory, void *caller) {
-    describe(memory, FLAG_SHARED, caller);
 }
 
 WRAPPER(void *, clSVMAlloc, handle context, cl_bitfield flags, size_t size, cl_uint alignment) {
