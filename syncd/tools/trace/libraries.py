@@ -238,7 +238,8 @@ def _cupti_advice(driver: CudaVersion) -> str:
     )
     # Not every minor version has wheels, so they are bounded and not pinned.
     wheels = " ".join(f"'nvidia-cuda-{name}<{driver.major}.{driver.minor + 1}'" for name in names)
-    return f"Run `pip install {wheels}`, or name a CUDA {driver.major} toolkit in CUDA_HOME."
+    toolkit = f"name a CUDA {driver.major} toolkit in CUDA_HOME"
+    return f"Run `pip install {wheels}` in an active virtual environment, or {toolkit}."
 
 
 def compiler_options(cupti: Cupti) -> list[str]:
@@ -288,4 +289,5 @@ def _package_folders(command: Sequence[str]) -> Iterator[Path]:
     """The command may belong to another Python environment than syncd does, and so may pip."""
     for program in filter(None, map(shutil.which, (command[0], "pip"))):
         yield from Path(program).absolute().parent.parent.glob("lib/python3*/site-packages")
-    yield from (Path(folder).absolute() for folder in sys.path if folder)
+    folders = [*os.environ.get("PYTHONPATH", "").split(os.pathsep), *sys.path]
+    yield from (Path(folder).absolute() for folder in folders if folder)
