@@ -34,14 +34,17 @@ from .handheld.installed_files import InstallUnconfirmed as InstallUnconfirmed
 from .handheld.listing import Entry as Entry
 from .handheld.local import LocalError as LocalError
 from .handheld.names import BadName as BadName
+from .handheld.niceties import CallAbandoned as CallAbandoned
 from .handheld.programs import Installation as Installation
 from .handheld.reading import FileChanged as FileChanged
 from .handheld.reading import ReadResult as ReadResult
 from .handheld.report import Failure as Failure
 from .handheld.report import TransferReport as TransferReport
 from .handheld.session import HandleLost as HandleLost
+from .handheld.session import SessionEnded as SessionEnded
 from .handheld.status import FolderMissing as FolderMissing
 from .handheld.status import HandheldStatus as HandheldStatus
+from .handheld.writing import KeptOpen as KeptOpen
 from .models import AcceleratorInfo as AcceleratorInfo
 from .models import AcceleratorUsage as AcceleratorUsage
 from .models import Activity as Activity

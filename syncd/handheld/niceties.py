@@ -36,7 +36,7 @@ Result = TypeVar("Result")
 log = logging.getLogger(__name__)
 
 
-class NicetyFailed(NotSupported):
+class CallAbandoned(NotSupported):
     """Such a call stalled, ended its session or got a malformed reply. The session is usable."""
 
     def __init__(self, cause: str, advice: str = "", what: str = "") -> None:
@@ -44,9 +44,9 @@ class NicetyFailed(NotSupported):
         self.cause = cause
 
 
-def as_failure(kind: type, error: CallFailed | NicetyFailed) -> NicetyFailed:
+def as_failure(kind: type, error: CallFailed | CallAbandoned) -> CallAbandoned:
     if isinstance(error, CallFailed):
-        return NicetyFailed(f"{kind.__name__} failed: {error.cause}", error.advice)
+        return CallAbandoned(f"{kind.__name__} failed: {error.cause}", error.advice)
     return error
 
 
@@ -59,12 +59,12 @@ class Niceties:
         # The longest that any call has taken, which shows a slow link or slow flash.
         self.slowest_seconds = 0.0
         # What writing.py has found out about each volume, and its lock for finding out.
-        self.mtime_survives_close: dict[str, bool | NicetyFailed] = {}
+        self.mtime_survives_close: dict[str, bool | CallAbandoned] = {}
         self.mtime_trial = asyncio.Lock()
         self._name, self._on_note = name, on_note
         self._first_try = asyncio.Lock()
         self._harmless: set[type] = set()
-        self._given_up: dict[type, NicetyFailed] = {}
+        self._given_up: dict[type, CallAbandoned] = {}
         self._noted: set[str] = set()
 
     @contextmanager
@@ -72,7 +72,7 @@ class Niceties:
         """Turn the failure of a block that serves this kind of call into one note."""
         try:
             yield
-        except (CallFailed, NicetyFailed) as error:
+        except (CallFailed, CallAbandoned) as error:
             if (purpose := _PURPOSES[kind]) not in self._noted:
                 self._noted.add(purpose)
                 failure = as_failure(kind, error)
@@ -80,11 +80,11 @@ class Niceties:
                 self._on_note(f"{self._name}: going on without {purpose}: {failure.cause}{advice}")
 
     async def require(self, session: "Session", call: calls.Call[Result], what: str) -> Result:
-        """For a user who asked for this very thing. Raises CallFailed or NicetyFailed."""
+        """For a user who asked for this very thing. Raises CallFailed or CallAbandoned."""
         kind = type(call)
         async with nullcontext() if kind in self._harmless else self._first_try:
             if earlier := self._given_up.get(kind):
-                raise NicetyFailed(earlier.cause, earlier.advice, what)
+                raise CallAbandoned(earlier.cause, earlier.advice, what)
             is_new = kind not in self._harmless
             seconds = STALL_SECONDS * (1 if is_new else _PATIENCE_FACTOR)
             try:
@@ -92,10 +92,10 @@ class Niceties:
                     call, what, seconds + 2 * self.slowest_seconds, confirm=is_new
                 )
             except ProtocolError as error:
-                raise NicetyFailed(
+                raise CallAbandoned(
                     error.message.removeprefix(f"{what}: "), error.advice, what
                 ) from error
-            except NicetyFailed as failure:
+            except CallAbandoned as failure:
                 self._given_up[kind] = failure
                 asyncio.get_running_loop().call_later(RETRY_SECONDS, self._given_up.pop, kind, None)
                 raise

@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any, ClassVar, Literal, TypeVar, cast
 
 from syncd.errors import DeviceLost, ProtocolError, SyncdError
-from syncd.handheld.niceties import Niceties, NicetyFailed
+from syncd.handheld.niceties import CallAbandoned, Niceties
 from syncd.models import Generation
 from syncd.wince.rapi import calls, codec
 from syncd.wince.win32 import CallFailed
@@ -153,7 +153,7 @@ class Session:
     async def call_or_reconnect(
         self, call: calls.Call[Result], what: str, silence: float, *, confirm: bool
     ) -> Result:
-        """As `call`, but after a stall or a hang-up, go on with a new socket: NicetyFailed.
+        """As `call`, but after a stall or a hang-up, go on with a new socket: CallAbandoned.
 
         `confirm` also catches a handheld that answers and then hangs up, or says too much.
         """
@@ -176,7 +176,7 @@ class Session:
                     raise DeviceLost(f"{what}: {cause}") from None
                 if cause.startswith(_GONE):
                     cause = f"the handheld ended the session at {type(call).__name__}"
-                raise NicetyFailed(cause, ProtocolError.default_advice, what) from None
+                raise CallAbandoned(cause, ProtocolError.default_advice, what) from None
             finally:
                 self._silence, self._may_reconnect = usual, False
 

@@ -10,7 +10,7 @@ from functools import partial
 from syncd.errors import ProtocolError, SyncdError
 from syncd.handheld import listing, names, temporary_names
 from syncd.handheld.listing import Entry, is_network_folder
-from syncd.handheld.niceties import RETRY_SECONDS, NicetyFailed, as_failure
+from syncd.handheld.niceties import RETRY_SECONDS, CallAbandoned, as_failure
 from syncd.handheld.reading import seek
 from syncd.handheld.session import HandleLost, Session
 from syncd.handheld.temporary_names import claim, is_claimed
@@ -96,7 +96,7 @@ async def set_mtime(session: Session, path: str, modified: float, what: str) -> 
 
 def require_mtime(entry: Entry | None, modified: float, what: str) -> None:
     if not _has_mtime(entry, modified):
-        raise NicetyFailed("the handheld did not keep the time from SetFileTime", what=what)
+        raise CallAbandoned("the handheld did not keep the time from SetFileTime", what=what)
 
 
 async def require_mtimes(session: Session, folder: str, what: str) -> bool:
@@ -111,11 +111,11 @@ async def require_mtimes(session: Session, folder: str, what: str) -> bool:
                 known[volume] = await _try_mtime(session, folder, what)
             except CallFailed:
                 return False  # It has no room for the file, say. The real write will tell why.
-            except NicetyFailed as failure:
+            except CallAbandoned as failure:
                 known[volume] = failure
                 asyncio.get_running_loop().call_later(RETRY_SECONDS, known.pop, volume)
-    if isinstance(found := known[volume], NicetyFailed):
-        raise NicetyFailed(found.cause, found.advice, what)
+    if isinstance(found := known[volume], CallAbandoned):
+        raise CallAbandoned(found.cause, found.advice, what)
     return found
 
 
@@ -136,7 +136,7 @@ async def _try_mtime(session: Session, folder: str, what: str) -> bool:
             if not (survives := _has_mtime(await listing.stat(session, path), _TRIAL_MTIME)):
                 await set_mtime(session, path, _TRIAL_MTIME, what)
             return survives
-        except NicetyFailed:
+        except CallAbandoned:
             with suppress(KeptOpen):
                 await _wait_until_released(session, path, what)
             raise
@@ -206,7 +206,7 @@ async def _set_time(session: Session, path: str, modified: float, what: str) -> 
         async with session.opened(request, what) as handle:
             setting = calls.SetFileTime(handle, written=to_filetime(modified))
             await session.niceties.require(session, setting, what)
-    except NicetyFailed:
+    except CallAbandoned:
         await _wait_until_released(session, path, what)
         raise
 

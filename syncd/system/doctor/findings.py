@@ -145,7 +145,7 @@ class Service:
 
 
 class Report(Info):
-    """Safe to share: it holds no password, password key, file or environment variable."""
+    """It holds names, but no password, password key, file or environment variable."""
 
     version: int = REPORT_VERSION
     healthy: bool
