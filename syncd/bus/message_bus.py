@@ -50,6 +50,14 @@ class Bus(MessageBus):
         self._received_files: list[FileIO] = []
         super().__init__("unix:", auth=_Login(), negotiate_unix_fd=local)
 
+    async def connect(self) -> MessageBus:
+        try:
+            return await super().connect()
+        except OSError:
+            # If Hello cannot be written, the library would later fail a future that nobody awaits.
+            self._method_return_handlers.clear()
+            raise
+
     def start_without_login(self) -> None:
         """For a socket that leads straight to a peer, with no bus between."""
         self.unique_name = ":direct"

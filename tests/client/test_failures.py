@@ -13,8 +13,9 @@ import pytest
 from syncd import errors
 from syncd.bus import names
 from syncd.bus.codec import Variant
-from syncd.bus.connection import open_bus, socket_address
+from syncd.bus.connection import join_bus, open_bus, socket_address
 from syncd.bus.interfaces import Interface, Method
+from syncd.bus.message_bus import Bus
 from syncd.client.client import Client
 from tests.support.bus_services import serve_anyone
 from tests.support.wire import descriptors_of, modern_info
@@ -139,3 +140,17 @@ async def test_the_embedded_daemon_goes_with_its_client():
     async with Client(timeout=60, embedded=True) as client:
         assert (await client.wait_for(kind="accelerator")).opencl
     assert resources() == before
+
+
+async def test_a_bus_that_hangs_up_before_hello_leaves_no_traceback(monkeypatch, caplog):
+    ours, theirs = socket.socketpair()
+
+    async def accept_and_hang_up(_bus):
+        theirs.close()
+
+    monkeypatch.setattr(Bus, "_authenticate", accept_and_hang_up)
+    with pytest.raises(errors.BusUnavailable, match="hung up while we logged in"):
+        async with join_bus(ours, "a socket", 5):
+            pass
+    gc.collect()
+    assert "never retrieved" not in caplog.text
