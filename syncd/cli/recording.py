@@ -13,7 +13,7 @@ import typer
 
 from syncd.cli.connecting import target
 from syncd.cli.output import note, notify
-from syncd.errors import InvalidInput, ProtocolError, SyncdError
+from syncd.errors import DeviceLost, InvalidInput, ProtocolError, SyncdError
 
 if TYPE_CHECKING:
     from syncd.simulator.recording import Recorder
@@ -25,6 +25,7 @@ _RecordOption = Annotated[
     Path | None,
     typer.Option(metavar="FILE.zip", help="Save its calls and replies, for a bug report."),
 ]
+_IF_STILL_DOCKED = "If it was docked all along, add `--record FILE.zip` to report this."
 _CONTENTS = (
     "It holds versions and models, and the names, sizes and times of the files, programs, keys,"
     " values and databases that were used or listed, but not their contents. In those names, this"
@@ -43,7 +44,13 @@ def with_record_option(command: AsyncCommand) -> AsyncCommand:
         if takes_context:
             given["context"] = context
         if record is None:
-            await command(**given)
+            try:
+                await command(**given)
+            except DeviceLost as loss:
+                # A unit that hangs up or stalls on a call looks like one that was unplugged.
+                if ProtocolError.default_advice not in loss.advice:
+                    loss.advice = f"{loss.advice} {_IF_STILL_DOCKED}".lstrip()
+                raise
             return
         record = record.absolute()  # libfuse changes the current folder.
         with recording(record) as recorder:

@@ -310,7 +310,7 @@ class Session:
         except BlockingIOError:
             pass
         except OSError as error:
-            self._hang_up(f"{_GONE} ({error.strerror})", "reset")
+            self._hang_up(f"{_GONE} after {self._latest_call} ({error.strerror})", "reset")
             raise DeviceLost(self._closed_because) from error
         return not self._unsent
 
@@ -324,11 +324,11 @@ class Session:
         except BlockingIOError:
             return
         except OSError as error:
-            self._hang_up(f"{_GONE} ({error.strerror})", "reset")
+            self._hang_up(f"{_GONE} after {self._latest_call} ({error.strerror})", "reset")
             return
         self._received += data
         if not data:
-            self._hang_up(_GONE, "hang-up")
+            self._hang_up(f"{_GONE} after {self._latest_call}", "hang-up")
         elif len(self._received) > codec.MAX_FRAME_BYTES + _RECEIVE_BYTES:
             self._refuse_spare_data()
         self._wake(moved=True)

@@ -59,9 +59,8 @@ def places(tmp_path):
 
 
 def errors(result):
-    return [
-        line for line in result.err.splitlines() if not line.startswith(("Wrote ", "To report"))
-    ]
+    lines = re.sub(" If it was docked all along.*", "", result.err).splitlines()
+    return [line for line in lines if not line.startswith(("Wrote ", "To report"))]
 
 
 @pytest.mark.parametrize("name", FAILURES)
@@ -85,6 +84,12 @@ async def test_a_command_ends_in_the_same_way_when_replayed(name, dock, syncctl,
             each.err.replace(str(at), "") for each, at in ((real, owner), (again, elsewhere))
         )
     assert (again.code, errors(again), lacked) == (real.code, errors(real), [])
+
+
+async def test_a_hang_up_names_the_call_and_advises_recording(dock, syncctl):
+    (await dock(hang_up_on={"ReadFile"})).write("/Temp/f", b"data")
+    failed = await syncctl("cat", "/Temp/f", check=False)
+    assert "went away after ReadFile" in failed.err and failed.err.count("--record") == 1
 
 
 async def test_other_chunk_sizes_and_hidden_names_still_match(dock, syncctl, replayed, places):
