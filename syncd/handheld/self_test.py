@@ -185,10 +185,11 @@ class SelfTest:
     async def _in_folder(self) -> None:
         """The steps need the folder and its file, so none is blamed if those cannot be made."""
         await self._create(FOLDER, calls.CreateDirectory(FOLDER))
-        await self._step(self._write)
+        is_written = await self._step(self._write)
         if self.checks.get("CreateFile") == ACCEPTED:
             steps: list[Step] = [
-                *(self._read, self._size, self._seek, self._times),
+                *((self._read, self._size) if is_written else ()),
+                *(self._seek, self._times),
                 *(calls.SetFileAttributes(_FILE, Attribute.NORMAL), calls.GetFileAttributes(_FILE)),
                 *(calls.CopyFile(_FILE, _COPY, False), self._list, self._search),
                 *(partial(self._call, calls.MoveFile(_FILE, _MOVED), *EXISTS), self._see_copies),
@@ -200,6 +201,7 @@ class SelfTest:
         async with self._file(Access.WRITE, Disposition.CREATE_ALWAYS) as handle:
             if await self._call(calls.WriteFile(handle, TEST_DATA)) != len(TEST_DATA):
                 self._fault(calls.WriteFile, "gives a wrong result")
+                raise _Failed
 
     async def _read(self) -> None:
         causes = (calls.CreateDirectory, calls.CreateFile, calls.WriteFile)
@@ -274,7 +276,9 @@ class SelfTest:
         await self._expect(request, lambda value: value.data == TEST_DATA, *causes)
 
     async def _query(self, _key: int) -> None:
-        if (reply := await self._call(calls.ProcessConfig(_QUERY))).failed:
+        reply = await self._call(calls.ProcessConfig(_QUERY))
+        # It asks for the value that RegSetValueEx was to make.
+        if reply.failed and self.checks.get("RegSetValueEx") in (WORKS, ACCEPTED):
             self._fault(calls.ProcessConfig, f"refused: error {reply.hresult:#x}")
 
     async def _list_values(self, key: int) -> None:

@@ -53,6 +53,7 @@ async def report(
     Example: syncctl report report.zip
     """
     parts: dict[str, Any] = {}
+    gaps: list[SyncdError] = []
     with recording(file) as recorder:
         pseudonyms, leftovers = recorder.pseudonyms, list[str]()
         try:
@@ -62,13 +63,14 @@ async def report(
                 )
                 for info in chosen:
                     if isinstance(info, HandheldInfo) and isinstance(info.generation, Generation):
-                        leftovers += await _test(client, info, recorder)
+                        leftovers += await _test(client, info, recorder, gaps)
                 cards = [info for info in chosen if isinstance(info, AcceleratorInfo)]
                 parts["accelerators"] = await record_accelerators(cards, pseudonyms)
                 problems = (await client.daemon()).problems
         except (Unreachable, AccessDenied, MalformedReply) as error:
             notify(f"{error.message}; the report has only what the doctor finds")
             problems = []
+            gaps.append(error)
     examined = await examine(target.bus, target.timeout, Machine())
     parts["findings"] = [_public(each, pseudonyms) for each in examined.findings]
     parts["problems"] = [_public(each, pseudonyms) for each in problems]
@@ -82,6 +84,8 @@ async def report(
     save(file, recorder.report("syncctl report").model_copy(update=parts), _ALSO_HOLDS)
     if leftovers:
         raise SyncdError(f"could not remove {', '.join(leftovers)}", _LEFTOVER_ADVICE)
+    if gaps:
+        raise typer.Exit(gaps[0].exit_code)
 
 
 def _public(told: Told, pseudonyms: Pseudonyms) -> Told:
@@ -91,7 +95,9 @@ def _public(told: Told, pseudonyms: Pseudonyms) -> Told:
     return told.model_copy(update=public | ({"remedy": ""} if isinstance(told, Finding) else {}))
 
 
-async def _test(client: Client, info: HandheldInfo, recorder: Recorder) -> list[str]:
+async def _test(
+    client: Client, info: HandheldInfo, recorder: Recorder, gaps: list[SyncdError]
+) -> list[str]:
     """Run the self-test and print its table. Returns what is left on the handheld."""
     recorded, test = await recorder.meet(client, info), None
     others = {each.id for each in await client.devices()} - {info.id}
@@ -115,6 +121,7 @@ async def _test(client: Client, info: HandheldInfo, recorder: Recorder) -> list[
             await test.run()
         except SyncdError as error:
             notify(f"{info.label} is not fully tested: {error.message}. {error.advice}")
+            gaps.append(error)
             # The message may name whoever has reserved it.
             recorded.checks["OpenSession"] = f"failed: {type(error).__name__}"
         except asyncio.CancelledError:

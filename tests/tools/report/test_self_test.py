@@ -119,6 +119,12 @@ async def test_only_the_faulty_call_is_blamed(option, verdict, direct, monkeypat
     ]
 
 
+@pytest.mark.parametrize("option", ["fail_on", "hang_up_on", "short_reply_on"])
+async def test_no_call_is_blamed_for_data_that_was_never_written(option, direct):
+    writes = {"WriteFile", "RegSetValueEx"}
+    assert set(faults(await run_on(*await direct(**{option: writes})))) == writes
+
+
 async def test_it_waits_for_a_handheld_to_dock_again(dock, syncctl, tmp_path):
     unit = await dock("legacy", quirks={Quirk.ZERO_TEXT_OFFSET})
     before, drop = contents(unit), unit.faults.drop(call="RegSetValueEx")
@@ -142,12 +148,14 @@ async def test_what_cannot_be_removed_fails_it_and_goes_next_time(dock, syncctl,
 
 async def test_no_password_is_tried(dock, syncctl, tmp_path):
     unit = await dock(password="1234")
-    assert "is locked" in (await syncctl("report", tmp_path / "r.zip")).err
+    untested = await syncctl("report", tmp_path / "r.zip", check=False)
+    assert untested.code == 5 and "is locked" in untested.err
     (recorded,) = read_report(tmp_path / "r.zip").handhelds
     assert (recorded.state, recorded.handshake_is_rebuilt) == ("password-required", False)
     assert unit.password_attempts == 0
 
 
 async def test_without_a_bus_it_has_the_doctors_findings(syncctl, tmp_path):
-    await syncctl("--bus", f"unix:path={tmp_path}/none", "report", tmp_path / "r.zip")
+    bus = f"unix:path={tmp_path}/none"
+    assert (await syncctl("--bus", bus, "report", tmp_path / "r.zip", check=False)).code == 3
     assert read_report(tmp_path / "r.zip").findings[0].code == "no-bus"
