@@ -38,30 +38,33 @@ MAX_COMMAND_BYTES = 2**17 - 1
 _RUNNING_CHECK_SECONDS = 0.1
 _SHELL_SYNTAX = r"[\\|`~\[\]{}]"
 
-# `bash -s` gets the line as its argument. A job that the line neither waits for nor kills can fail
-# it, unless it was told to stop: by a signal, or by an EXIT trap that is still to run. With
-# `bash -c`, or in `$(jobs -p)`, a job that has already ended would not be listed; one that a signal
-# ended never is. Waiting for `$!` would make bash forget a pipeline's listed pid, so it comes last.
+# `bash -s` gets the line as its argument. A job that the line neither waits for by name nor kills
+# can fail it, unless it was told to stop: by a signal, or by an EXIT trap that is still to run.
+# With `bash -c`, or in `$(jobs -p)`, a job that has already ended would not be listed; one that a
+# signal ended never is. Waiting for `$!` would make bash forget a pipeline's listed pid, so it
+# comes last.
 LINE_SCRIPT = f"""\
 {{
-wait() {{ syncd_tended+=" $* "; builtin wait "$@"; }}
+syncd_count() {{
+    [[ $2 =~ ^(0|{"|".join(map(str, TOLD_TO_STOP))})$ || $syncd_tended == *" $1 "* ]] ||
+        syncd_failure=$2
+}}
+syncd_count_jobs() {{
+    local - job jobs; set +eum
+    shopt -s lastpipe; jobs -p | mapfile -t jobs; shopt -u lastpipe
+    for job in "${{jobs[@]}}"; do builtin wait "$job"; syncd_count "$job" $?; done
+    [[ ! $! ]] || builtin kill -0 "$!" 2>/dev/null ||
+        {{ builtin wait "$!" 2>/dev/null; syncd_count "$!" $(($? > 128 ? $? : 0)); }}
+}}
+wait() {{ (($#)) || syncd_count_jobs; syncd_tended+=" $* "; builtin wait "$@"; }}
 kill() {{
     builtin kill "$@" || return
     [[ $1 == -0 ]] || syncd_tended+=" $* $(jobs -p "${{@: -1}}" 2>/dev/null || true) "
 }}
 exec </dev/null; syncd_text=$1; shift; eval "$syncd_text"
-syncd_code=$?; set +eum; unset IFS
-[[ $! && ! $(trap -p EXIT) ]] || exit "$syncd_code"
-shopt -s lastpipe; jobs -p | mapfile -t syncd_jobs
-syncd_count() {{
-    [[ $2 =~ ^(0|{"|".join(map(str, TOLD_TO_STOP))})$ || $syncd_tended == *" $1 "* ]] ||
-        syncd_code=$2
-}}
-for syncd_job in "${{syncd_jobs[@]}}"; do
-    builtin wait "$syncd_job"; syncd_count "$syncd_job" $?
-done
-builtin kill -0 $! 2>/dev/null || {{ builtin wait $!; syncd_count $! $(($? > 128 ? $? : 0)); }}
-exit "$syncd_code"
+syncd_code=$?
+[[ $(trap -p EXIT) ]] || syncd_count_jobs
+exit "${{syncd_failure:-$syncd_code}}"
 }}
 """
 # An `&` that starts a job, and not one of `&&`, `|&`, `2>&1` or `&>log`.
