@@ -6,6 +6,7 @@ import struct
 import tempfile
 import zipfile
 from contextlib import redirect_stdout, suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -156,13 +157,18 @@ def sync_run_counts(data):
 
 @target(modern_info()[8:])
 def modern_handshake(data):
-    must_be_listable(handshake.parse_modern_info(data))
+    assert len(handshake.outline(data)) == len(data)
+    must_be_listable(real := handshake.parse_modern_info(data))
+    disguised = handshake.disguise_modern_info(data, replace(real, name="Other"))
+    assert handshake.parse_modern_info(disguised) == replace(real, name="Other", password_key=0)
     assert handshake.parse_modern_info(handshake.without_password_key(data)).password_key == 0
 
 
 @target(legacy_info()[8:])
 def legacy_handshake(data):
-    must_be_listable(handshake.parse_legacy_info(data))
+    must_be_listable(real := handshake.parse_legacy_info(data))
+    disguised = handshake.disguise_legacy_info(data, replace(real, name="Other"))
+    assert handshake.parse_legacy_info(disguised).name in ("Other", "")
 
 
 @target(*(bytes([number]) + reply[4:] for number, (*_, reply) in enumerate(RECORDED)))
