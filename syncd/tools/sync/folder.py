@@ -33,6 +33,7 @@ from syncd.tools.sync.models import (
     TooManyDeletions,
     Tree,
     Trees,
+    ctime_ns_in,
 )
 from syncd.tools.sync.pairing import Pairing, clear_unfinished_writes
 from syncd.tools.sync.planner import Plan, make_plan, mass_deletion, without_deletions
@@ -217,7 +218,7 @@ class _Run:
     def _restored(self, trees: Trees, records: Records) -> set[str]:
         """Files that were trashed after they were recorded, and are back. They count as new."""
         touched = {
-            key: (entry.size, entry.modified)
+            key: entry
             for key, entry in trees[Side.LOCAL].entries.items()
             if key in records and key not in trees[Side.HANDHELD].entries
             if not (entry.is_folder or records[key].still_matches(Side.LOCAL, entry))
@@ -226,8 +227,11 @@ class _Run:
         return {
             key
             for key, status in ((key_of(one.path), one.file.stat()) for one in trashed)
-            if touched.get(key) == (status.st_size, status.st_mtime)
-            and status.st_ctime_ns > records[key].local_ctime_ns
+            if (entry := touched.get(key))
+            and (entry.size, entry.modified) == (status.st_size, status.st_mtime)
+            and ctime_ns_in(records[key].local_times)
+            < status.st_ctime_ns
+            <= ctime_ns_in(entry.times)
         }
 
     def _review(self, plan: Plan, trees: Trees) -> None:

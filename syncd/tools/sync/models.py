@@ -296,12 +296,6 @@ class LastSynced(NamedTuple):
     def times_on(self, side: Side) -> str | None:
         return self.local_times if side is Side.LOCAL else self.handheld_times
 
-    @property
-    def local_ctime_ns(self) -> int:
-        """0 if it is not known."""
-        found = re.match(r"[^:]*:([0-9]+)", self.local_times or "")
-        return int(found[1]) if found else 0
-
     def is_deleted(self, side: Side) -> bool:
         return self.times_on(side) == DELETED
 
@@ -324,6 +318,12 @@ def record_of(name: str, local: Entry, handheld: Entry, digest: bytes | None) ->
     # Even an untrusted ctime tells when the file was put there.
     local_times = local.trusted_times or f"{local.times}:unsettled"
     return LastSynced(name, False, local.size, digest, local_times, handheld.trusted_times)
+
+
+def ctime_ns_in(local_times: str | None) -> int:
+    """0 if it is not known."""
+    found = re.match(r"[^:]*:([0-9]+)", local_times or "")
+    return int(found[1]) if found else 0
 
 
 def digest_known(side: Side, entry: Entry, record: LastSynced | None) -> bytes | None:

@@ -295,3 +295,14 @@ async def test_a_restored_file_stays_for_a_pair_that_never_saw_it_go(
     (pair.there / "a").unlink()
     await pair.sync()
     assert pair.both() == {}
+
+
+async def test_trashing_a_lookalike_does_not_undo_a_deletion(pair):
+    fresh = time.time() + 30
+    write(pair.here, {"a": "1", "kept": "0"}, mtime=fresh)
+    await pair.sync()
+    # As when another handheld's version, of the same size and time, is replaced by this one.
+    write(pair.here / ".syncd-trash", {f"{run_of(0)}/handheld/a": "2"}, mtime=fresh)
+    (pair.there / "a").unlink()
+    await pair.sync()
+    assert pair.both() == {"kept": "0"}
