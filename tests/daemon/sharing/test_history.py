@@ -194,6 +194,8 @@ async def test_a_wrong_clock_deletes_nothing_and_bills_nothing(tmp_path, monkeyp
         await settle()
         totals = await machine.history.totals("user", Period())
         assert {each.key: each.seconds for each in totals} == {"user1": 0, "user2": 5}
+        # This also waits for a write in the background, which would straddle the jump.
+        assert await holds_of(machine) == {"user1": 1, "user2": 1}
         clock.now += 401 * DAY
         assert await holds_of(machine) == {}
 
